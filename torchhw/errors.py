@@ -1,0 +1,29 @@
+"""The errors that a user can cure, and the checks that raise them."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral
+
+
+class InputError(ValueError):
+    """Bad data or a bad setting. The message names the cause."""
+
+
+class DivergenceError(InputError):
+    """Training blew up. The message names the step size."""
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+
+
+def require_count(name: str, value: object, least: int = 1, most: float = math.inf) -> None:
+    if not isinstance(value, Integral) or not least <= int(value) <= most:
+        span = f"of at least {least:,}" if most == math.inf else f"from {least:,} to {most:,}"
+        raise InputError(f"{name} must be a whole number {span}; got {value!r}")
+
+
+def require_non_negative(name: str, value: float) -> None:
+    if not 0 <= value < math.inf:
+        raise InputError(f"{name} must be finite and at least 0; got {value!r}")

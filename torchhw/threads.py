@@ -1,0 +1,36 @@
+"""How many threads to use, and running compiled work on them."""
+
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Result = TypeVar("Result")
+_IMPORTING_PROCESS = os.getpid()
+
+
+def thread_count() -> int:
+    """torch's thread count, without importing torch for it. A forked child gets 1: OpenMP would hang."""
+    if os.getpid() != _IMPORTING_PROCESS:
+        return 1
+    if torch := sys.modules.get("torch"):
+        return int(torch.get_num_threads())
+    if (requested := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        return max(1, int(requested))
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_parallel(work: Callable[[int], Result], parts: int) -> list[Result]:
+    """`[work(0), …, work(parts - 1)]`, each on its own thread. `work` should release the GIL."""
+    if parts == 1:
+        return [work(0)]
+    with ThreadPoolExecutor(parts - 1) as pool:
+        others = [pool.submit(work, part) for part in range(1, parts)]
+        return [work(0), *(other.result() for other in others)]
+
+
+def over_ranges(work: Callable[[int, int], Result], size: int, grain: int) -> list[Result]:
+    """Call `work(start, stop)` on equal ranges that cover `size` items, `grain` or more to a thread."""
+    parts = max(1, min(thread_count(), size // max(1, grain)))
+    return in_parallel(lambda part: work(size * part // parts, size * (part + 1) // parts), parts)
