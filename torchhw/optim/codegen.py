@@ -61,7 +61,8 @@ def _source(program: Program) -> str:
         (inside if symbol.elementwise else before).append(f"{name(symbol)} = {value}")
     x, *states = program.results
     inside.append(f"store(a0, i, {name(x)})")
-    inside += [f"store_state(a{row}, i, {name(state)})" for row, state in enumerate(states, 2)]
+    changed = [(row, state) for row, state in enumerate(states, 2) if state is not program.tensors[row]]
+    inside += [f"store_state(a{row}, i, {name(state)})" for row, state in changed]
     return "\n".join(
         [
             "def update(table, column, start, stop, k, numbers):",

@@ -11,7 +11,7 @@ from torchhw.errors import InputError
 STEP = "step"
 
 # Options of torch's optimizers that change the rule, and those that only choose how torch runs it.
-_OTHER_RULES = ("amsgrad", "nesterov", "dampening", "momentum", "centered", "lr_decay")
+_OTHER_RULES = ("amsgrad", "nesterov", "dampening", "momentum", "centered", "lr_decay", "betas", "gamma", "eps")
 _TORCH_ONLY = ("foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay", *_OTHER_RULES)
 
 

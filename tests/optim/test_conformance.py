@@ -1,0 +1,338 @@
+"""What torch asks of an optimizer, for all five rules on both back ends."""
+
+import copy
+import io
+import pickle
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.testing import assert_close
+
+from torchhw import InputError
+from torchhw.optim import GD, AdaGrad, Adam, Momentum
+
+exactly = partial(assert_close, rtol=0, atol=0)
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+
+def ones(*shape, dtype=torch.float64):
+    return torch.ones(shape, dtype=dtype)
+
+
+def test_dtypes_mixed_in_one_group(ours, peer, drive):
+    mine = drive(ours([ones(67, dtype=dtype) for dtype in DTYPES], lr=0.1), steps=1)
+    theirs = drive(peer([ones(67, dtype=torch.promote_types(dtype, torch.float64)) for dtype in DTYPES], lr=0.1), steps=1)
+    assert_close(mine, [x.to(dtype) for x, dtype in zip(theirs, DTYPES)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_is_float32_rounded_once(ours, dtype):
+    narrow = torch.cat([torch.randn(40_001) * 10.0 ** torch.randint(-7, 4, (40_001,)), torch.tensor([torch.inf, torch.nan])]).to(dtype)
+    wide = narrow.float()
+    narrow.grad = torch.randn_like(narrow)
+    wide.grad = narrow.grad.float()
+    ours([narrow, wide], lr=0.1).step()
+    exactly(narrow, wide.to(dtype), equal_nan=True)
+
+
+def test_half_precision_state_neither_underflows_nor_stalls(backend):
+    x, y = ones(2, dtype=torch.float16), ones(1, dtype=torch.bfloat16)
+    x.grad, y.grad = torch.tensor([0, 0.001]).half(), torch.ones_like(y)
+    Adam([x], lr=0.1, backend=backend).step()
+    assert x.tolist() == [1, 0.89990234375]
+    optimizer = AdaGrad([y], lr=0.1, backend=backend)
+    for _ in range(300):
+        optimizer.step()
+    assert optimizer.state[y]["sum"].item() == 300
+
+
+LAYOUTS = {
+    "transposed": lambda: ones(3, 2).T,
+    "channels_last": lambda: ones(2, 3, 4, 5).to(memory_format=torch.channels_last),
+    "slice": lambda: ones(6, 7)[1:5, ::2],
+    "scalar": ones,
+    "empty": lambda: ones(0, 3),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_strides(ours, peer, drive, layout):
+    x = LAYOUTS[layout]()
+    assert_close(drive(ours([x, ones(3)], lr=0.1)), drive(peer([ones(*x.shape), ones(3)], lr=0.1)))
+    if layout == "slice":
+        assert (x._base == 1).sum() == x._base.numel() - x.numel()
+
+
+@pytest.mark.parametrize(
+    "gradient",
+    [
+        lambda: torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (2,), check_invariants=True),
+        lambda: torch.tensor(2.0).expand(2),
+        lambda: torch.tensor([3 + 4j, 1j]).conj(),
+        lambda: torch.tensor([3 + 4j, 1j]).conj().imag,
+    ],
+    ids=["sparse", "expanded", "conjugate", "negative"],
+)
+def test_a_gradient_counts_as_its_plain_form(ours, gradient):
+    x, y = (ones(2, dtype=gradient().dtype) for _ in range(2))
+    optimizers = ours([x], lr=0.1), ours([y], lr=0.1)
+    for odd in (False, True, True, False):
+        y.grad = torch.empty_like(y).copy_(gradient().to_dense())
+        x.grad = gradient() if odd else y.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    exactly(x, y)
+    assert x[0] != 1
+
+
+def test_autograd_sees_the_step(ours):
+    x = torch.tensor(2.0, requires_grad=True)
+    optimizer = ours([x], lr=0.1)
+    for _ in range(2):  # the second step takes the cached plan
+        square = x * x
+        x.grad = torch.ones(())
+        optimizer.step()
+        with pytest.raises(RuntimeError, match="inplace"):
+            square.backward()
+
+
+def test_replaced_storage_and_state_are_followed(ours, peer, drive):
+    results = []
+    for make in (ours, peer):
+        x = ones(2, 2)
+        optimizer = make([x], lr=0.1)
+        drive(optimizer, 2)
+        x.data = torch.arange(4.0).double().view(2, 2)
+        drive(optimizer, 2)
+        x.data = x.data.T  # the same address
+        drive(optimizer, 2)
+        for key, value in optimizer.state[x].items():
+            optimizer.state[x][key] = value * 2
+        results += drive(optimizer, 2)
+    assert_close(*results)
+
+
+def test_a_resized_parameter_is_an_error_not_a_stray_write(backend, drive):
+    optimizer = Adam([x := ones(2)], backend=backend)
+    drive(optimizer)
+    x.data = ones(5000)
+    with pytest.raises(InputError, match="shape"):
+        drive(optimizer)
+    optimizer.state.clear()
+    assert drive(optimizer, 1)[0].sub(1).abs().max() == pytest.approx(1e-3)
+
+
+def test_freed_storage_is_an_error(drive):
+    optimizer = GD([x := ones(8)], lr=0.1)
+    drive(optimizer)
+    x.grad.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed"):
+        optimizer.step()
+
+
+def test_missed_steps_frozen_and_late_parameters(ours, peer):
+    results = []
+    for make in (ours, peer):
+        a, b, frozen, late = ones(1), ones(1), ones(1), ones(1)
+        optimizer = make([a, b, frozen], lr=0.1)
+        a.grad = 2 * ones(1)
+        optimizer.step()
+        optimizer.step()
+        optimizer.add_param_group({"params": [late], "lr": 0.5})
+        b.grad, late.grad = ones(1), ones(1)
+        optimizer.step()
+        results.append([a, b, frozen, late])
+    assert_close(*results)
+
+
+def test_parameters_that_share_memory_get_both_updates(backend):
+    a = ones(200_000)
+    b = a.view(-1)
+    a.grad = b.grad = ones(200_000)
+    GD([a, b], lr=0.25, backend=backend).step()
+    assert (a == 0.5).all()
+
+
+def test_closure(backend):
+    x = torch.tensor(3.0, requires_grad=True)
+
+    def closure():
+        (loss := x * x).backward()
+        return loss
+
+    with torch.no_grad():
+        assert GD([x], lr=0.1, backend=backend).step(closure).item() == 9
+    assert x.item() == pytest.approx(2.4)
+
+
+SCHEDULES = {
+    "LambdaLR": {"lr_lambda": lambda epoch: 1 / (1 + epoch)},
+    "MultiplicativeLR": {"lr_lambda": lambda epoch: 0.9},
+    "StepLR": {"step_size": 2},
+    "MultiStepLR": {"milestones": [2, 4]},
+    "ConstantLR": {},
+    "LinearLR": {},
+    "ExponentialLR": {"gamma": 0.8},
+    "PolynomialLR": {},
+    "CosineAnnealingLR": {"T_max": 5},
+    "CosineAnnealingWarmRestarts": {"T_0": 3},
+    "ReduceLROnPlateau": {"patience": 1},
+    "CyclicLR": {"base_lr": 0.01, "max_lr": 0.1, "step_size_up": 3},
+    "OneCycleLR": {"max_lr": 0.1, "total_steps": 9},
+    "SequentialLR": {"milestones": [3]},
+    "ChainedScheduler": {},
+}
+
+
+def test_the_table_has_every_scheduler():
+    assert set(SCHEDULES) == set(lr_scheduler.__all__) - {"LRScheduler"}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_schedulers(kind, ours, peer, drive, name):
+    results = []
+    for make in (ours, peer):
+        optimizer, options = make([ones(3)], lr=0.1), dict(SCHEDULES[name])
+        if name in ("CyclicLR", "OneCycleLR"):
+            options["cycle_momentum"] = kind in (Momentum, Adam)
+        if name in ("SequentialLR", "ChainedScheduler"):
+            options["schedulers"] = [lr_scheduler.LinearLR(optimizer), lr_scheduler.StepLR(optimizer, 2)]
+        schedule = getattr(lr_scheduler, name)(optimizer=optimizer, **options)
+        results += drive(optimizer, 8, after=partial(schedule.step, *[1.0] * (name == "ReduceLROnPlateau")))
+    assert_close(*results)
+
+
+def test_a_tensor_as_the_step_size(ours, drive):
+    results = []
+    for lr in (0.125, torch.tensor(0.125), torch.tensor([0.125])):
+        optimizer = ours([ones(3)], lr=lr)
+        results += drive(optimizer, after=lr_scheduler.ExponentialLR(optimizer, 0.5).step)
+    assert_close(results[1:], results[:2])
+
+
+def test_grad_scaler_skips_an_infinite_gradient(ours, peer):
+    x, y = nn.Parameter(torch.ones(1)), torch.ones(1)
+    optimizer, scaler = ours([x], lr=0.1), torch.amp.GradScaler("cpu")
+    for slope in (torch.inf, 1.0):
+        assert x.item() == 1
+        optimizer.zero_grad()
+        scaler.scale((slope * x).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    y.grad = torch.ones(1)
+    peer([y], lr=0.1).step()
+    assert_close(x.detach(), y)
+
+
+def test_hooks_and_the_profiler(ours, drive):
+    optimizer, calls = ours([ones(1)], lr=0.1), []
+    names = ["step_pre", "step_post", "state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post"]
+    for name in names:
+        getattr(optimizer, f"register_{name}_hook")(lambda *_, name=name: calls.append(name))
+    drive(optimizer, 1)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert calls == names
+    plain = ours([ones(1)], lr=0.1)
+    with torch.optim.optimizer.register_optimizer_step_post_hook(lambda *_: calls.append("global")):
+        drive(plain, 1)
+    assert calls[-1] == "global"
+    with torch.autograd.profiler.profile() as profile:
+        drive(plain, 1)
+    assert any(event.name.startswith("Optimizer.step#") for event in profile.function_events)
+
+
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def test_resuming_is_bit_for_bit(ours, drive):
+    first = ours([(f"p{i}", ones(3, 67, dtype=dtype)) for i, dtype in enumerate(DTYPES)], lr=0.01, weight_decay=0.1)
+    params = drive(first)
+    second = ours([param.T.contiguous().T for param in params], lr=1.0)  # in another layout
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert second.param_groups[0]["param_names"][0] == "p0"
+    copies = [copy.deepcopy(first), pickle.loads(pickle.dumps(first))]
+    expected = drive(first, seed=1)
+    for optimizer in (second, *copies):
+        exactly(drive(optimizer, seed=1), expected)
+
+
+def test_loaded_state_is_a_copy(backend, drive):
+    first, second = (Adam([ones(2, dtype=torch.float16)], backend=backend) for _ in range(2))
+    drive(first)
+    before = copy.deepcopy(first.state_dict()["state"])
+    second.load_state_dict(first.state_dict())
+    exactly(second.state_dict()["state"], before)
+    drive(second)
+    exactly(first.state_dict()["state"], before)
+
+
+def test_a_wrong_checkpoint_changes_nothing(backend, drive):
+    small, large = Adam([ones(2)], lr=0.5), Adam([ones(5)], backend=backend)
+    drive(small), drive(large)
+    before = copy.deepcopy(large.state_dict())
+    with pytest.raises(InputError, match=r"shape \(2,\).*\(5,\)"):
+        large.load_state_dict(small.state_dict())
+    exactly(large.state_dict(), before)
+
+
+@pytest.mark.parametrize("kind", [GD, Momentum, Adam])
+def test_taking_over_from_torch(ours, peer, drive):
+    theirs = peer([ones(5)], lr=0.1, weight_decay=0.01)
+    mine = ours([drive(theirs)[0].clone()], lr=1.0)
+    mine.load_state_dict(through_a_file(theirs.state_dict()))
+    assert_close(drive(mine, seed=1), drive(theirs, seed=1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "other", "cause"),
+    [
+        (Adam, partial(torch.optim.Adam, amsgrad=True), "amsgrad"),
+        (Adam, torch.optim.AdamW, "decoupled_weight_decay"),
+        (Adam, torch.optim.SGD, "betas"),
+        (GD, partial(torch.optim.SGD, momentum=0.9), "momentum"),
+        (GD, torch.optim.Adam, "betas"),
+        (AdaGrad, torch.optim.Adam, "betas"),
+        (Momentum, partial(torch.optim.SGD, momentum=0.9, nesterov=True), "nesterov"),
+    ],
+)
+def test_another_rules_checkpoint_is_refused(kind, other, cause):
+    with pytest.raises(InputError, match=cause):
+        kind([ones(1)], lr=0.1).load_state_dict(other([ones(1)], lr=0.1).state_dict())
+
+
+def test_a_version_1_checkpoint_opens():
+    state = {"exp_avg": 0.1 * ones(1), "exp_avg_sq": 0.001 * ones(1), "step": torch.tensor(1)}
+    group = {"lr": 0.1, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "maximize": False, "params": [0]}
+    optimizer = Adam([x := ones(1)])
+    optimizer.load_state_dict({"state": {0: state}, "param_groups": [group]})
+    x.grad = ones(1)
+    optimizer.step()
+    assert x.item() == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize("lr", [0.1, "on the device"])
+def test_the_tensor_path_never_reads_from_the_device(kind, lr):
+    """Reading a value from the meta device is an error."""
+    optimizer = kind([torch.ones(3, device="meta", dtype=dtype) for dtype in DTYPES], lr=0.1, weight_decay=0.1)
+    if lr != 0.1:
+        optimizer.param_groups[0]["lr"] = torch.tensor(0.1, device="meta")
+    params = optimizer.param_groups[0]["params"]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer.step()
+    assert all(param._version for param in params)
+
+
+def test_cuda_equals_the_cpu_without_synchronising(kind, cuda, drive):
+    on_cpu, on_gpu = (kind([ones(4099, dtype=d).to(at) for d in DTYPES[2:]], lr=0.1) for at in ("cpu", cuda))
+    assert_close(drive(on_gpu), drive(on_cpu), check_device=False, rtol=1e-4, atol=1e-5)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        on_gpu.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,0 +1,3 @@
+from torchhw.cli import main
+
+main()

@@ -1,0 +1,100 @@
+"""`torchhw demo`: the whole product on built-in data."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from torchhw.cli.lm import COMPARISON_HEADER, comparison_json, comparison_row
+from torchhw.cli.options import RUNS, Device, Json, Seed
+from torchhw.cli.output import curves_note, show, table
+from torchhw.cli.regress import equation
+from torchhw.cli.watching import new_run, watching
+from torchhw.hardware import resolve_device
+
+RACE_LRS = {"gd": 0.018, "momentum": 0.003, "adagrad": 0.3, "rmsprop": 0.02, "adam": 0.05}
+Part = tuple[dict[str, Any], list[str]]  # as JSON, and as lines
+
+
+def demo(
+    logdir: Annotated[Path, Option(help="Write curves and pictures to a new folder under this one.")] = RUNS,
+    device: Device = "cpu",
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Show everything on built-in data, with curves and pictures."""
+    resolve_device(device)
+    if (folder := new_run(logdir, "demo")) is None:
+        return
+    parts = {
+        "optimizers": _race(folder, device),
+        "language_models": _language_models(folder, device, seed),
+        "sparse_model": _sparse_model(folder, device, seed),
+        "regression": _regression(folder, device, seed),
+    }
+    pictures = sorted(folder.glob("*.png"))
+    lines = [line for _, part in parts.values() for line in (*part, "")]
+    lines += [f"Pictures: {', '.join(path.name for path in pictures)} in {folder}", *curves_note(folder)]
+    show(as_json, {**{name: part[0] for name, part in parts.items()}, "pictures": pictures, "logdir": folder}, lines)
+
+
+def _race(folder: Path, device: str) -> Part:
+    from torchhw.landscape import sweep, trace
+    from torchhw.report.sweep_plot import plot_sweep
+    from torchhw.report.trace_plot import plot_trace
+
+    with watching(folder / "bowl", "bowl") as callback:
+        race = trace("bowl", lr=RACE_LRS, steps=100, device=device, callback=lambda at: callback(at._replace(optimum=0.0)))
+        swept = sweep("bowl", device=device)
+        plot_trace(race, folder / "trace.png")
+        plot_sweep(swept, folder / "sweep.png")
+    result = {name: {"lr": RACE_LRS[name], "loss": run.values[-1], "best": swept.maps[name].best} for name, run in race.runs.items()}
+    rows = ((run.label, RACE_LRS[name], f"{run.values[-1]:.2e}") for name, run in race.runs.items())
+    return result, table(("on the bowl", "lr", "loss after 100 steps"), rows)
+
+
+def _language_models(folder: Path, device: str, seed: int) -> Part:
+    from torchhw.lm import compare, sources
+
+    named = {"known source": sources.random_source(seed=seed), "XOR": sources.xor_source(), "help topics": sources.help_topics()}
+    result, rows = {}, []
+    for name, source in named.items():
+        with watching(folder / name, name) as callback:
+            models = compare(source, device, callback)
+        result[name] = comparison_json(models)
+        rows += [[name, *comparison_row(model)] for model in models]
+    return result, table(("source", *COMPARISON_HEADER), rows, left=2)
+
+
+def _sparse_model(folder: Path, device: str, seed: int) -> Part:
+    from torchhw.lm import fit, sources
+
+    with watching(folder / "sparse", "sparse model") as callback:
+        model = fit(sources.help_topics("word"), device=device, callback=callback)
+    (line,) = model.sample(prompt="the function", top_k=20, seed=seed, max_tokens=14)
+    return {"loss": model.training_loss, "sample": line}, [f"A sparse word model of the help topics says: {line}"]
+
+
+def _regression(folder: Path, device: str, seed: int) -> Part:
+    import numpy as np
+    import pyarrow as pa
+
+    from torchhw.regression import Regressor, fit_table
+    from torchhw.regression.table import Table
+    from torchhw.report.fit_plot import plot_fit
+
+    random = np.random.default_rng(seed)
+    speed = random.uniform(20, 130, 400)
+    distance = 0.3 * speed + 0.006 * speed**2 + random.normal(0, 4, len(speed))
+    data = Table(["speed", "distance"], [pa.chunked_array([x]) for x in (speed, distance)], np.arange(len(speed)))
+    losses = {}
+    with watching(folder / "regression", "regression") as callback:
+        for method in ("bgd", "mbgd", "exact"):
+            model = Regressor(2, method, seed=seed, device=device)
+            exact = method == "exact"
+            fitted = fit_table(data, "distance", None, model, 0.2, exact, **({} if exact else {"callback": callback}))
+            losses[method] = model.loss_
+        plot_fit(fitted, folder / "regression.png")
+    summary = ", ".join(f"{method} {loss:.5f}" for method, loss in losses.items())
+    lines = ["Regression on 0.3 * speed + 0.006 * speed^2 + noise:", *equation(fitted), f"Loss: {summary}"]
+    return {"coefficients": model.coefficients_, "losses": losses}, lines

@@ -1,0 +1,65 @@
+"""Printing results. Under torchrun only rank 0 does."""
+
+import json
+import math
+import os
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+_CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
+
+
+def printable(text: str) -> str:
+    """Users' text with control characters spelled out, so that it cannot drive a terminal."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def show(as_json: bool, result: Mapping[str, Any], lines: Iterable[str]) -> None:
+    if is_first_rank():
+        text = json.dumps(_strict(result), allow_nan=False) if as_json else "\n".join(map(printable, lines))
+        print(text, flush=True)
+
+
+def _strict(value: Any) -> Any:
+    """Plain JSON values, with null for NaN and infinity."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(_strict, value))
+    return str(value) if isinstance(value, Path) else value
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> list[str]:
+    """Aligned lines, never wrapped or cut. The first `left` columns are set to the left."""
+    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return [
+        "  ".join(
+            cell.ljust(width) if place < left else cell.rjust(width)
+            for place, (cell, width) in enumerate(zip(row, widths))
+        ).rstrip()
+        for row in cells
+    ]
+
+
+def encoding_note(path: Path, encoding: str) -> list[str]:
+    return [] if encoding == "utf_8" else [f"Read {path} as {encoding}; --encoding names another."]
+
+
+def curves_note(folder: Path | None) -> list[str]:
+    return [f"Curves: tensorboard --logdir {shlex.quote(str(folder))}"] if folder else []
+
+
+def written_note(*paths: Path | None) -> list[str]:
+    return [f"Wrote {path}" for path in paths if path]

@@ -1,0 +1,53 @@
+"""What surrounds a command's work: checked output paths, progress bars and TensorBoard."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from pathlib import Path
+
+from torchhw.cli.output import is_first_rank
+from torchhw.errors import InputError
+from torchhw.files import require_writable
+from torchhw.progress import Callback, Progress
+from torchhw.report import ProgressBars, TensorBoardLog
+from torchhw.report.figures import require_picture_path
+
+
+def check_outputs(out: Path | None = None, plot: Path | None = None, reads: tuple[Path | None, ...] = ()) -> None:
+    """Find a bad output path before the work, and never write over an input."""
+    if not is_first_rank():
+        return
+    if out and plot and out.resolve() == plot.resolve():
+        raise InputError(f"--out and --plot are both {out}")
+    for written in filter(None, (out, plot)):
+        if written.exists() and any(read and read.exists() and written.samefile(read) for read in reads):
+            raise InputError(f"{written} is an input of this command; write to another file")
+    if out:
+        require_writable(out)
+    if plot:
+        require_picture_path(plot)
+
+
+def new_run(logdir: Path | None, command: str) -> Path | None:
+    """A folder of this run's own under `logdir`: curves of two runs in one folder would be tangled."""
+    if logdir is None or not is_first_rank():
+        return None
+    name = f"{command}-{time.strftime('%Y%m%d-%H%M%S')}"
+    folders = (logdir / (f"{name}-{number}" if number > 1 else name) for number in count(1))
+    require_writable(folder := next(folder for folder in folders if not folder.exists()))
+    return folder
+
+
+@contextmanager
+def watching(folder: Path | None, section: str = "") -> Iterator[Callback]:
+    with ExitStack() as stack:
+        watchers: list[Callback] = [stack.enter_context(ProgressBars())] if is_first_rank() else []
+        if folder:
+            watchers.append(stack.enter_context(TensorBoardLog(folder, section)))
+
+        def tell_all(progress: Progress) -> None:
+            for watcher in watchers:
+                watcher(progress)
+
+        yield tell_all

@@ -1,0 +1,48 @@
+"""What all pictures share: colours, users' text kept as text, and safe saving."""
+
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torchhw.errors import InputError
+from torchhw.files import PathLike, replacing, require_writable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# Okabe and Ito's palette for colour-blind readers. Markers tell the lines apart without colour, too.
+BLUE, ORANGE, GREEN, PURPLE, VERMILION, SKY = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9"
+_OPTIMIZERS = {"gd": (BLUE, "o"), "momentum": (ORANGE, "s"), "adagrad": (GREEN, "^"), "rmsprop": (PURPLE, "D"), "adam": (VERMILION, "v")}
+_OTHERS = (("#000000", "P"), (SKY, "X"), ("#777777", "*"))
+PICTURES, ANIMATIONS = (".png", ".svg", ".pdf"), (".gif",)
+
+
+def style_of(name: str, names: list[str]) -> dict[str, Any]:
+    """An optimizer's colour and marker, the same in every picture."""
+    own = [each for each in names if each not in _OPTIMIZERS]
+    color, marker = _OPTIMIZERS.get(name) or _OTHERS[own.index(name) % len(_OTHERS)]
+    return {"color": color, "marker": marker}
+
+
+def literal(text: str, width: int = 60) -> str:
+    """Users' text for a label: short, printable, and never read as mathematics."""
+    shown = "".join(character if character.isprintable() else " " for character in text)
+    return (textwrap.wrap(shown, width, max_lines=1, placeholder="…") or [""])[0].replace("$", r"\$")
+
+
+def new_figure(width: float, height: float) -> "Figure":
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height), dpi=110, layout="constrained")
+
+
+def require_picture_path(path: PathLike, endings: tuple[str, ...] = PICTURES) -> None:
+    if Path(path).suffix.lower() not in endings:
+        raise InputError(f"{path} must end in {' or '.join(endings)}")
+    require_writable(path)
+
+
+def save_figure(figure: "Figure", path: PathLike) -> None:
+    require_picture_path(path)
+    with replacing(path) as draft:
+        figure.savefig(draft)
