@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
 from torchhw import InputError
@@ -236,7 +237,7 @@ def test_hooks_and_the_profiler(ours, drive):
     optimizer.load_state_dict(optimizer.state_dict())
     assert calls == names
     plain = ours([ones(1)], lr=0.1)
-    with torch.optim.optimizer.register_optimizer_step_post_hook(lambda *_: calls.append("global")):
+    with register_optimizer_step_post_hook(lambda *_: calls.append("global")):
         drive(plain, 1)
     assert calls[-1] == "global"
     with torch.autograd.profiler.profile() as profile:

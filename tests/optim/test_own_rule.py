@@ -1,7 +1,6 @@
 import math
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -30,7 +29,7 @@ def nesterov(x, g, v, *, lr, momentum=0.9):
 
 def every_operation(x, g, previous_x, previous_g, *, k, lr=0.1):
     scale = torch.where(g * previous_g > 0, 2**-k + g.abs().rsqrt().clamp(0.5, 2), torch.exp(-abs(g)))
-    pull = torch.maximum(previous_x, x) - torch.minimum(x, g).tanh() + np.square(g) / (1 + torch.log(1 + g**4))
+    pull = torch.maximum(previous_x, x) - torch.minimum(x, g).tanh() + g.square() / (1 + torch.log(1 + g**4))
     return x - lr * torch.sign(g) * scale - 0.01 * pull * (k <= 3) * (g != 0) / torch.sqrt(k), x, g
 
 

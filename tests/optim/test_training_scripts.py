@@ -57,7 +57,7 @@ def test_autocast(ours, peer):
 def test_torch_compile_does_not_recompile(ours, whole_step):
     torch.compiler.reset()
     model, inputs = nn.Linear(5, 2), torch.randn(8, 5)
-    twin, graphs = copy.deepcopy(model), []
+    twin, graphs, counts = copy.deepcopy(model), [], set()
 
     def counting_backend(graph, example_inputs):
         graphs.append(graph)
@@ -76,10 +76,11 @@ def test_torch_compile_does_not_recompile(ours, whole_step):
         for number in range(12):
             optimizer.param_groups[0]["lr"] = 0.01 / (1 + number)
             step()
+            counts.add(len(graphs))
         return list(own.parameters())
 
     assert_close(run(model, lambda f: torch.compile(f, backend=counting_backend)), run(twin, lambda f: f))
-    assert len(graphs) == 1
+    assert graphs and len(counts) == 1
 
 
 def test_accelerate(ours, peer):

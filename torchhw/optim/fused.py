@@ -36,8 +36,8 @@ class FusedBatch:
         addresses = np.fromiter(map(_address, tensors), np.int64, len(tensors))
         serial, threaded = _kernels(program, self.stored)
         values = tuple(map(float, numbers))
-        if self.most_threads > 1 and (threads := min(thread_count(), self.most_threads, _start_pool())) > 1:
-            done = threaded(addresses, self.bounds, values, threads)
+        if self.most_threads > 1 and (threads := thread_count()) > 1:
+            done = threaded(addresses, self.bounds, values, min(threads, self.most_threads, _start_pool()))
         else:
             done = serial(addresses, self.bounds, values)
         if not done:

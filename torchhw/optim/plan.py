@@ -28,7 +28,7 @@ class Plan:
         columns_by_kind = defaultdict(list)
         for column, param in enumerate(tensors[:count]):
             same_dtype = param.dtype == tensors[count + column].dtype
-            fused = backend == "auto" and same_dtype and all(map(_in_plain_memory, tensors[column::count]))
+            fused = backend == "auto" and same_dtype and all(map(in_plain_memory, tensors[column::count]))
             columns_by_kind[param.device, param.dtype, fused].append(column)
         self.batches: list[tuple[FusedBatch | TensorBatch, list[int] | None]] = []
         for (_, _, fused), columns in columns_by_kind.items():
@@ -49,7 +49,7 @@ def _batch(params: list[Tensor], fused: bool) -> "FusedBatch | TensorBatch":
     return FusedBatch(params)
 
 
-def _in_plain_memory(tensor: Tensor) -> bool:
+def in_plain_memory(tensor: Tensor) -> bool:
     return tensor.is_cpu and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 

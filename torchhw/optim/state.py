@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchhw.errors import InputError
+from torchhw.optim.plan import in_plain_memory
 
 STEP = "step"
+_LARGE = 32_768  # elements: from here on torch uses threads
 
 # Options of torch's optimizers that change the rule, and those that only choose how torch runs it.
 _OTHER_RULES = ("amsgrad", "nesterov", "dampening", "momentum", "centered", "lr_decay", "betas", "gamma", "eps")
@@ -29,7 +32,7 @@ def conform(state: dict[str, Any], param: Tensor, keys: Sequence[str], copy: boo
             if copy or not is_counter or state[key].dim():
                 state[key] = torch.tensor(0 if value is None else int(value), device="cpu")
         elif value is None:
-            state[key] = torch.zeros_like(param, dtype=state_dtype(param))
+            state[key] = _zeros(param)
         elif value.shape != param.shape:
             raise InputError(
                 f"optimizer state {key!r} has shape {tuple(value.shape)}, "
@@ -38,6 +41,16 @@ def conform(state: dict[str, Any], param: Tensor, keys: Sequence[str], copy: boo
         elif copy or value.dtype != state_dtype(param) or value.device != param.device:
             dense = value.to_dense() if value.is_sparse else value
             state[key] = torch.empty_like(param, dtype=state_dtype(param)).copy_(dense.detach())
+
+
+def _zeros(param: Tensor) -> Tensor:
+    dtype = state_dtype(param)
+    if not in_plain_memory(param) or param.numel() < _LARGE:
+        return torch.zeros_like(param, dtype=dtype)
+    # numpy asks for huge pages, which speed up every step. And torch would fill a large tensor on its
+    # threads, which hangs in a forked child.
+    memory = torch.from_numpy(np.zeros(param.numel() * dtype.itemsize, np.uint8)).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(memory, 0, param.shape, torch.empty_like(param).stride())
 
 
 def adopt_group(saved: Mapping[str, Any], hyperparameters: Sequence[str], rule_name: str) -> dict[str, Any]:

@@ -1,0 +1,80 @@
+"""Mistakes and accidents, in real processes."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
+
+
+@pytest.fixture(autouse=True)
+def _files():
+    Path("t.txt").write_text("a b\na c\n")
+    Path("t.csv").write_text("x,y\n1,3\n2,5\n")
+    Path("empty").touch()
+    Path("model").write_text("an earlier model")
+
+
+def nothing_was_lost():
+    return Path("model").read_text() == "an earlier model" and not list(Path().glob(".*"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("lm compare absent", "absent: No such file"),
+        ("lm fit empty --out model", "empty is empty"),
+        ("lm fit t.txt --out t.txt/model", "t.txt/model: cannot write"),
+        ("lm fit t.txt --out t.txt", "is an input"),
+        ("lm fit t.txt --out model --logdir t.txt", "cannot write"),
+        ("lm fit t.txt --out model --device cuda:99", "not available"),
+        ("regress predict model t.csv", "not a torchhw model"),
+        ("regress fit t.csv --target z", "'x', 'y'"),
+        ("regress fit t.csv --target y --plot p.doc", ".png"),
+        ("trace --start one", "--start takes numbers"),
+    ],
+)
+def test_a_mistake_gets_one_line(python, arguments, cause):
+    done = python("-m", "torchhw", *arguments.split(), "--json", check=False)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert cause in done.stderr and nothing_was_lost()
+
+
+@posix
+def test_ctrl_c():
+    command = [sys.executable, "-m", "torchhw", "lm", "fit", "t.txt", "--out", "model", "--steps", "10000000"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as job:
+        while job.poll() is None and not any(path.stat().st_size for path in Path().glob("runs/*/*/events*")):
+            time.sleep(0.05)
+        job.send_signal(signal.SIGINT)
+        assert "Traceback" not in job.communicate(timeout=60)[1]
+    assert job.returncode == 130 and nothing_was_lost()
+
+
+@posix
+@pytest.mark.parametrize("arguments", ["regress fit t.csv --target y --out model", "lm fit t.txt --out model"])
+def test_a_full_disk(python, arguments):
+    import resource
+
+    done = python("-m", "torchhw", *arguments.split(), check=False, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200)))
+    assert done.returncode == 1 and "too large" in done.stderr and "Traceback" not in done.stderr
+    assert nothing_was_lost()
+
+
+@posix
+def test_a_closed_pipe(python):
+    read, write = os.pipe()
+    os.close(read)
+    assert python("-m", "torchhw", "regress", "fit", "t.csv", "--target", "y", stdout=write, check=False).stderr == ""
+    os.close(write)
+
+
+@pytest.mark.parametrize("arguments", ["--help", "regress fit t.csv --target y"])
+def test_light_commands_import_neither_torch_nor_numba(python, arguments):
+    imported = python("-X", "importtime", "-m", "torchhw", *arguments.split()).stderr.split()
+    assert "typer" in imported and not {"torch", "numba", "matplotlib"} & set(imported)

@@ -1,0 +1,125 @@
+import math
+import re
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from torchhw import DivergenceError, InputError
+from torchhw.optim import OPTIMIZERS
+from torchhw.regression import RegressionModel, bgd, least_squares, mbgd
+from torchhw.regression.epochs import shuffle
+
+RAW = ([100, 200, 300, 400], [250, 450, 650, 850])
+SMALL = ([0, 0.2, 0.4, 0.6], [1, 1.4, 1.8, 2.2])
+
+
+def data(rows=37, inputs=3):
+    random = np.random.default_rng(0)
+    return random.uniform(-1, 1, (rows, inputs)), random.uniform(0, 2, rows)
+
+
+@given(st.integers(1, 40), st.integers(0, 20), st.sampled_from(["squared", "quartic"]), st.sampled_from(["identity", "exp"]))
+def test_each_gradient_is_autograds(rows, inputs, loss, link):
+    X, y = map(torch.from_numpy, data(rows, inputs))
+    w = torch.linspace(-0.3, 0.3, inputs + 1, dtype=torch.float64, requires_grad=True)
+    linear = w[0] + X @ w[1:]
+    value = ((linear.exp() if link == "exp" else linear) - y).pow(2 if loss == "squared" else 4).mean()
+    value.backward()
+    fit = bgd(X, y, lr=1e-3, epochs=1, loss=loss, link=link, init=w)
+    torch.testing.assert_close((w - fit.weights) / 1e-3, w.grad)
+    assert fit.losses[0] == pytest.approx(value.item())
+    assert bgd(X, y, 0, 0, loss=loss, link=link, init=w).gradient_norm == pytest.approx(w.grad.norm().item())
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(("loss", "link", "drop_last"), [("squared", "identity", True), ("quartic", "exp", False)])
+def test_the_compiled_loop_equals_the_module(optimizer, loss, link, drop_last):
+    options = {"loss": loss, "link": link, "drop_last": drop_last, "optimizer": optimizer, "decay": 0.1, "seed": 1}
+    options["optimizer_options"] = {"weight_decay": 0.1}
+    compiled, module = (mbgd(*data(), 0.01, 6, 8, backend=backend, **options) for backend in ("auto", "tensor"))
+    assert compiled.weights == pytest.approx(module.weights, rel=1e-10)
+    assert compiled.losses == pytest.approx(module.losses, rel=1e-10)
+
+
+@pytest.mark.parametrize(("rows", "size", "drop_last", "batches"), [(8, 2, True, 4), (9, 2, True, 4), (9, 2, False, 5), (5, 8, False, 1)])
+def test_steps_decay_and_the_short_batchs_mean(rows, size, drop_last, batches):
+    """With every y equal to 1, a batch of any size shrinks 1 - b by the factor 1 - 2 lr."""
+    fit = mbgd(np.zeros((rows, 1)), np.ones(rows), 0.1, 3, size, drop_last=drop_last, decay=math.log(2), init=[0, 0])
+    assert fit.steps == 3 * batches
+    assert 1 - fit.weights[0] == pytest.approx(math.prod(1 - 0.2 / 2**t for t in (1, 2, 3)) ** batches)
+
+
+def test_each_epoch_shuffles_afresh_and_fairly():
+    generator, seen = np.array([7], np.uint64), []
+    for _ in range(6000):
+        shuffle(order := np.arange(3, dtype=np.uint32), generator)
+        seen.append(order)
+    assert np.unique(seen, axis=0, return_counts=True)[1] == pytest.approx([1000] * 6, abs=100)
+    # A row that every epoch dropped would keep a weight of 0.
+    assert mbgd(np.eye(3), [1, 2, 3], 0.1, 30, 2, init=np.zeros(4), seed=0).weights.all()
+
+
+def test_one_batch_of_all_rows_is_bgd():
+    assert (mbgd(*data(), 0.1, 5, 37, seed=3).weights == bgd(*data(), 0.1, 5, seed=3).weights).all()
+
+
+@pytest.mark.parametrize("backend", ["auto", "tensor"])
+def test_seeds_and_the_global_generators(backend):
+    before = torch.get_rng_state(), np.random.get_state()[1].copy()
+    first, again, other = (mbgd(*data(), 0.1, 2, 4, seed=seed, backend=backend).weights for seed in (1, 1, 2))
+    assert (first == again).all() and (first != other).all()
+    assert torch.equal(before[0], torch.get_rng_state()) and (before[1] == np.random.get_state()[1]).all()
+
+
+@pytest.mark.parametrize("epochs", [1, 10, 1000])
+def test_divergence_names_a_stable_step(epochs):
+    with pytest.raises(DivergenceError, match=r"lr=0\.01") as error:
+        bgd(*RAW, lr=0.01, epochs=epochs, seed=0)
+    stable = float(re.search(r"Try lr=([^,]+)", str(error.value))[1])
+    assert (np.diff(bgd(*RAW, lr=stable, epochs=100, seed=0).losses) < 0).all()
+
+
+def test_the_exp_link_thrown_to_zero_has_diverged():
+    with pytest.raises(DivergenceError):
+        bgd([1, 2, 3], [1, 2, 3], lr=1, epochs=50, link="exp", init=[1, 1])
+
+
+def test_convergence_is_reported_truly():
+    done = bgd(*SMALL, lr=0.5, epochs=1000)
+    assert done.converged and done.weights == pytest.approx([1, 2])
+    assert not bgd(*SMALL, lr=0.5, epochs=10).converged
+    assert not bgd(*SMALL, lr=0.5, epochs=1000, decay=1).converged
+    assert not bgd(1e6 + np.arange(4), [1, 2, 3, 4], lr=4e-13, epochs=1000).converged  # though its gradient is tiny
+    noisy = bgd(*data(), lr=0.3, epochs=500)
+    assert noisy.converged and noisy.weights == pytest.approx(least_squares(*data()))
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: mbgd(*data(5), 0.1, 1, 8), "drop_last=False"),
+        (lambda: bgd([1, 2, math.nan, 4], [3, 5, 7, 9], 0.01, 5), "row 2"),
+        (lambda: bgd([1, 2], [3, math.inf], 0.01, 0), "row 1"),
+        (lambda: bgd([1, 2], [1, 2, 3], 0.1, 1), "2 rows"),
+        (lambda: bgd(*SMALL, -1, 1), "lr"),
+        (lambda: bgd(*SMALL, 0.1, 1, init=[0]), "init"),
+        (lambda: bgd(*SMALL, 0.1, 1, device="cuda:99"), "not available"),
+    ],
+)
+def test_bad_input(call, cause):
+    with pytest.raises(InputError, match=cause):
+        call()
+
+
+def test_the_module_does_not_broadcast_a_column():
+    model = RegressionModel(1).load_weights([1.0, 2.0])
+    X = torch.tensor([[1.0], [2.0]])
+    assert model.loss(X, 2 * X + 1) == 0
+
+
+def test_cuda(cuda):
+    on_cpu, on_gpu = (mbgd(*data(), 0.1, 5, 8, seed=0, device=device) for device in ("cpu", cuda))
+    assert on_gpu.weights == pytest.approx(on_cpu.weights)

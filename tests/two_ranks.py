@@ -1,0 +1,78 @@
+"""Run by test_distributed.py under torchrun. With arguments: that command, in which rank 1 dies."""
+
+import copy
+import os
+import sys
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.testing import assert_close
+
+from torchhw import lm
+from torchhw.cli import main
+from torchhw.lm.sources import random_source
+from torchhw.optim import OPTIMIZERS
+from torchhw.optim.fused import FusedBatch
+from torchhw.regression import Regressor, mbgd
+
+
+def train(model, optimizer, inputs):
+    for step in range(4):
+        optimizer.zero_grad()
+        model(inputs).square().mean().backward()
+        optimizer.step()
+        if step == 1 and not isinstance(optimizer, ZeroRedundancyOptimizer):
+            optimizer.load_state_dict(optimizer.state_dict())
+    return [x.full_tensor() if hasattr(x, "full_tensor") else x for x in model.parameters()]
+
+
+def check_optimizers():
+    torch.manual_seed(0)
+    start = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 1)).double()  # uneven and empty shards
+    inputs = torch.randn(8, 4).double()
+    own = inputs.chunk(2)[dist.get_rank()]
+    for kind in OPTIMIZERS.values():
+        alone, ddp, zero, sharded = (copy.deepcopy(start) for _ in range(4))
+        expected = train(alone, kind(alone.parameters(), lr=0.05), inputs)
+        ddp, zero = map(nn.parallel.DistributedDataParallel, (ddp, zero))
+        assert_close(train(ddp, kind(ddp.parameters(), lr=0.05), own), expected)
+        assert_close(train(zero, ZeroRedundancyOptimizer(zero.parameters(), kind, lr=0.05), own), expected)
+        fully_shard(sharded, mesh=init_device_mesh("cpu", (2,)))
+        optimizer = kind(sharded.parameters(), lr=0.05)
+        assert_close(train(sharded, optimizer, own), expected)
+        assert all(isinstance(batch, FusedBatch) for batch, _ in optimizer._plans[0].batches)
+
+
+def check_models():
+    X = np.random.default_rng(0).normal(size=(41, 3))
+    corpus = lm.Corpus.from_text("a b c\na c")
+    jobs = [
+        lambda **how: lm.train(lm.LinearLM(4, "concat", dtype=torch.float64), random_source(4), 20, **how),
+        lambda **how: lm.train(lm.LinearLM(4, dtype=torch.float64), random_source(4), 20, batch_size=9, **how),
+        lambda **how: lm.fit(corpus, steps=5, **how).training_loss,
+        lambda **how: lm.fit(corpus, steps=5, backend="tensor", **how).training_loss,
+        lambda **how: lm.fit(corpus, steps=5, dense=True, **how).training_loss,
+        lambda **how: mbgd(X[:, 1:], X[:, 0], 0.1, 3, 8, drop_last=False, seed=0, **how).weights,
+        lambda **how: Regressor(2, **how).fit(X[:, 1:], X[:, 0]).coef_,
+    ]
+    for job in jobs:
+        np.testing.assert_allclose(job(distributed=True), job(), rtol=1e-5)
+
+
+if sys.argv[1:]:
+    if os.environ["RANK"] == "1":
+        register_optimizer_step_post_hook(lambda *_: os._exit(9))
+    main()
+else:
+    dist.init_process_group("gloo")
+    check_optimizers()
+    check_models()
+    print("all equal", flush=True)
+    dist.barrier()
+    dist.destroy_process_group()
