@@ -32,7 +32,9 @@ def cli():
     """Runs a command in this process. Returns its JSON, or with as_json=False its text."""
 
     def run(*arguments, as_json=True):
-        result = CliRunner().invoke(app, [*map(str, arguments), *["--json"] * as_json], catch_exceptions=False)
+        result = CliRunner().invoke(
+            app, [*map(str, arguments), *["--json"] * as_json], catch_exceptions=False
+        )
         assert result.exit_code == 0, result.output
         return json.loads(result.stdout, parse_constant=pytest.fail) if as_json else result.stdout
 
@@ -44,7 +46,12 @@ def python():
     """Runs Python in a new process."""
 
     def run(*arguments, check=True, **options):
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "timeout": 300} | options
+        options = {
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+            "text": True,
+            "timeout": 300,
+        } | options
         done = subprocess.run([sys.executable, *map(str, arguments)], **options)
         assert not (check and done.returncode), done.stderr
         return done

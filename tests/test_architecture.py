@@ -7,12 +7,26 @@ from pathlib import Path
 import torchhw
 
 ROOT = Path(torchhw.__file__).parent
-LAYERS = {"optim": 1, "lm": 2, "regression": 2, "landscape": 2, "devices": 3, "report": 4, "cli": 5, "__main__": 6}
+LAYERS = {
+    "optim": 1,
+    "lm": 2,
+    "regression": 2,
+    "landscape": 2,
+    "devices": 3,
+    "report": 4,
+    "cli": 5,
+    "__main__": 6,
+}
 
 
 def imports():
     """Each module of the package, and those of the package that it imports."""
-    trees = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_bytes()) for path in ROOT.rglob("*.py")}
+    trees = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+            path.read_bytes()
+        )
+        for path in ROOT.rglob("*.py")
+    }
     for module, tree in trees.items():
         used = set()
         for node in ast.walk(tree):
@@ -37,4 +51,6 @@ def test_there_is_no_cycle():
 
 def test_only_the_command_line_prints():
     for path in set(ROOT.rglob("*.py")) - set(ROOT.glob("cli/*.py")):
-        assert "print" not in {node.id for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.Name)}
+        assert "print" not in {
+            node.id for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.Name)
+        }

@@ -54,7 +54,9 @@ def check_models():
     corpus = lm.Corpus.from_text("a b c\na c")
     jobs = [
         lambda **how: lm.train(lm.LinearLM(4, "concat", dtype=torch.float64), random_source(4), 20, **how),
-        lambda **how: lm.train(lm.LinearLM(4, dtype=torch.float64), random_source(4), 20, batch_size=9, **how),
+        lambda **how: lm.train(
+            lm.LinearLM(4, dtype=torch.float64), random_source(4), 20, batch_size=9, **how
+        ),
         lambda **how: lm.fit(corpus, steps=5, **how).training_loss,
         lambda **how: lm.fit(corpus, steps=5, backend="tensor", **how).training_loss,
         lambda **how: lm.fit(corpus, steps=5, dense=True, **how).training_loss,

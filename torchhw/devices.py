@@ -47,10 +47,16 @@ def targets(device: str | None = None) -> list[Target]:
     return [Target("cpu"), *([Target(name) for name in names if name != "cpu"] or [Target("cpu", "tensor")])]
 
 
-def compare_devices(device: str | None = None, seed: int = 0, callback: Callback = silent) -> list[Measurement]:
-    """Each job runs once to warm up and draw its curve, and is then timed; the time is the median of three."""
+def compare_devices(
+    device: str | None = None, seed: int = 0, callback: Callback = silent
+) -> list[Measurement]:
+    """Each job runs once to warm up and draw its curve, then three more times by the clock."""
     jobs: dict[str, Job] = {f"10 Adam steps, {size:,} weights": partial(_adam, size) for size in STEP_SIZES}
-    jobs |= {"dense language model": _dense, "sparse language model": _sparse, "mini-batch regression": _regression}
+    jobs |= {
+        "dense language model": _dense,
+        "sparse language model": _sparse,
+        "mini-batch regression": _regression,
+    }
     measurements, chosen = [], targets(device)
     for name, job in jobs.items():
         outcomes = [_measure(name, job, target, seed, callback) for target in chosen]
@@ -80,7 +86,8 @@ def _measure(name: str, job: Job, target: Target, seed: int, callback: Callback)
 
 
 def _adam(size: int, target: Target, seed: int) -> Run:
-    weights, gradient = torch.randn(2, size, generator=torch.Generator().manual_seed(seed)).to(target.device)
+    random = torch.Generator().manual_seed(seed)
+    weights, gradient = torch.randn(2, size, generator=random).to(target.device).unbind()
     weights.grad = gradient
     optimizer = Adam([weights], backend=target.backend)
 

@@ -30,7 +30,18 @@ class AdamW(RuleOptimizer):
     """As in docs/own-rule.md."""
 
     @staticmethod
-    def rule(x: Any, g: Any, m: Any, v: Any, *, k: Any, lr: Any, betas: Any = (0.9, 0.999), eps: Any = 1e-8, weight_decay: Any = 0.01) -> Any:
+    def rule(
+        x: Any,
+        g: Any,
+        m: Any,
+        v: Any,
+        *,
+        k: Any,
+        lr: Any,
+        betas: Any = (0.9, 0.999),
+        eps: Any = 1e-8,
+        weight_decay: Any = 0.01,
+    ) -> Any:
         b1, b2 = betas
         m = b1 * m + (1 - b1) * g
         v = b2 * v + (1 - b2) * g**2

@@ -31,11 +31,15 @@ def race(contenders: Mapping[str, Callable[[], object]], rounds: int = 5) -> dic
     for name, run in contenders.items():
         run()
         repeats[name] = max(1, int(0.02 / _seconds(run, 1)))
-    samples = [{name: _seconds(run, repeats[name]) for name, run in contenders.items()} for _ in range(rounds)]
+    samples = [
+        {name: _seconds(run, repeats[name]) for name, run in contenders.items()} for _ in range(rounds)
+    ]
     return {name: statistics.median(sample[name] for sample in samples) for name in contenders}
 
 
-def versus(job: str, ours: Callable[[], object], peers: Mapping[str, Callable[[], object]], rounds: int = 5) -> Row:
+def versus(
+    job: str, ours: Callable[[], object], peers: Mapping[str, Callable[[], object]], rounds: int = 5
+) -> Row:
     """Our time beside the fastest peer's."""
     times = race({"": ours, **peers}, rounds)
     best = min(peers, key=times.__getitem__, default="")
@@ -59,19 +63,22 @@ class Process(NamedTuple):
 _MEASURE = """
 import resource, subprocess, sys, time
 start = time.perf_counter()
-subprocess.run(sys.argv[1:], check=True)
+status = subprocess.run(sys.argv[1:]).returncode
 print("\\n", time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+sys.exit(status)
 """
 
 
-def process(command: Sequence[object], runs: int = 3, env: Mapping[str, str] | None = None) -> Process:
+def process(
+    command: Sequence[object], runs: int = 3, env: Mapping[str, str] | None = None, check: bool = True
+) -> Process:
     """The median run of a whole command, in an empty folder."""
     results = []
     for _ in range(runs):
         with tempfile.TemporaryDirectory() as folder:
             arguments = [sys.executable, "-c", _MEASURE, *map(str, command)]
             done = subprocess.run(arguments, cwd=Path(folder), env=env, capture_output=True, text=True)
-        if done.returncode:
+        if check and done.returncode:
             raise RuntimeError(done.stderr)
         output, _, figures = done.stdout.rstrip().rpartition("\n")
         seconds, megabytes = map(float, figures.split())
@@ -85,11 +92,15 @@ def duration(seconds: float) -> str:
 
 
 def print_table(title: str, rows: Iterable[Row], mean: bool = False) -> None:
-    print(f"\n### {title}\n\n| job | torchhw | peer | peer's time | ratio | note |\n|---|--:|---|--:|--:|---|")
+    print(
+        f"\n### {title}\n\n| job | torchhw | peer | peer's time | ratio | note |\n|---|--:|---|--:|--:|---|"
+    )
     ratios = []
     for row in rows:
         versus_peer = f"{duration(row.peer_seconds)} | {row.ratio:,.2f}×" if row.peer else " | "
-        print(f"| {row.job} | {duration(row.seconds)} | {row.peer} | {versus_peer} | {row.note} |", flush=True)
+        print(
+            f"| {row.job} | {duration(row.seconds)} | {row.peer} | {versus_peer} | {row.note} |", flush=True
+        )
         ratios.append(row.ratio)
     if mean:
         print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}×, lowest {min(ratios):.2f}×.")

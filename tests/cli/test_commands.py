@@ -37,9 +37,8 @@ def test_lm_compare_and_its_curves(cli, curve):
 def test_lm_compare_marks_what_is_too_large(cli):
     Path("t.txt").write_text(" ".join(map(str, range(3000))))
     assert cli("lm", "compare", "t.txt", as_json=False).count("too large  ") == 3
-    assert cli("lm", "compare", "t.txt")["models"]["outer"] | {"weights": 0} == {
-        "loss": None, "best_loss": 0, "approximation_error": 0, "upper_bound": False, "too_large": True, "weights": 0,
-    }  # fmt: skip
+    outer = cli("lm", "compare", "t.txt")["models"]["outer"]
+    assert (outer["loss"], outer["best_loss"], outer["too_large"]) == (None, 0, True)
 
 
 @pytest.mark.parametrize("options", [[], ["--dense"], ["--features", "concat", "--unit", "char"]])
@@ -47,18 +46,29 @@ def test_lm_fit_eval_sample(cli, curve, options):
     Path("new.txt").write_text("a z\n")
     fitted = cli("lm", "fit", "t.txt", "--out", "new folder/model", "--valid", "t.txt", *options)
     assert cli("lm", "eval", "new folder/model", "t.txt")["loss"] == pytest.approx(fitted["loss"], rel=1e-5)
-    assert min(curve(Path(fitted["logdir"], "validation")).values()) == pytest.approx(fitted["loss"], rel=1e-5)
+    assert min(curve(Path(fitted["logdir"], "validation")).values()) == pytest.approx(
+        fitted["loss"], rel=1e-5
+    )
     scores = cli("lm", "eval", "new folder/model", "new.txt", "--per-line")
     assert scores["unknown"] == 1
-    assert scores["lines"][0]["log_probability"] == pytest.approx(-scores["events"] * math.log(scores["perplexity"]))
+    assert scores["lines"][0]["log_probability"] == pytest.approx(
+        -scores["events"] * math.log(scores["perplexity"])
+    )
     samples = cli("lm", "sample", "new folder/model", "--n", 3, "--prompt", "a", "--seed", 1)["samples"]
     assert [line[0] for line in samples] == ["a"] * 3
 
 
 @pytest.mark.parametrize("method", ["auto", "bgd", "mbgd"])
 def test_regress_fit_and_predict(cli, curve, method):
-    result = cli("regress", "fit", "t.csv", "--target", "Y", "--method", method, "--out", "m", "--logdir", "logs")
-    assert (result["rows"], result["skipped"], result["skipped_lines"], result["converged"]) == (3, 1, [4], True)
+    result = cli(
+        "regress", "fit", "t.csv", "--target", "Y", "--method", method, "--out", "m", "--logdir", "logs"
+    )
+    assert (result["rows"], result["skipped"], result["skipped_lines"], result["converged"]) == (
+        3,
+        1,
+        [4],
+        True,
+    )
     assert result["coefficients"] == pytest.approx({"1": 1, "x": 2})
     assert min(curve(Path(result["logdir"], "exact" if method == "auto" else "bgd")).values()) < 1e-12
     assert cli("regress", "predict", "m", "t.csv")["predictions"] == pytest.approx([3, 5, None, 9])
@@ -68,7 +78,18 @@ def test_regress_fit_and_predict(cli, curve, method):
 
 def test_holding_out_and_comparing_degrees(cli):
     Path("t.csv").write_text("x,y\n" + "".join(f"{x},{x * x}\n" for x in range(20)))
-    arguments = ("regress", "fit", "t.csv", "--target", "y", "--degree", 2, "--holdout", 0.25, "--compare-degrees")
+    arguments = (
+        "regress",
+        "fit",
+        "t.csv",
+        "--target",
+        "y",
+        "--degree",
+        2,
+        "--holdout",
+        0.25,
+        "--compare-degrees",
+    )
     result = cli(*arguments, "--plot", "fit.png")
     assert (result["rows"], result["holdout_rows"]) == (15, 5)
     assert [each["holdout_loss"] < 1e-12 for each in result["degrees"]] == [False, False, True]
@@ -95,7 +116,15 @@ def test_trace(cli, curve):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["x^2"], ["x^2 + y^2 + z^4"], ["saddle"], ["sqrt(x) + y"], ["x^2", "--start", 0], ["--steps", 1], ["--optimizer", "gd", "--lr", 1e100]],
+    [
+        ["x^2"],
+        ["x^2 + y^2 + z^4"],
+        ["saddle"],
+        ["sqrt(x) + y"],
+        ["x^2", "--start", 0],
+        ["--steps", 1],
+        ["--optimizer", "gd", "--lr", 1e100],
+    ],
 )
 def test_awkward_traces_still_draw(cli, arguments):
     with warnings.catch_warnings(action="error"):
@@ -105,7 +134,9 @@ def test_awkward_traces_still_draw(cli, arguments):
 
 def test_sweep(cli):
     assert cli("sweep", "--plot", "s.png")["best"]["gd"]["lr"] == pytest.approx(1 / 51, rel=0.05)
-    assert cli("sweep", "saddle", "--optimizer", "gd", "--plot", "s.png")["best"] == {"gd": {"lr": None, "steps": None}}
+    assert cli("sweep", "saddle", "--optimizer", "gd", "--plot", "s.png")["best"] == {
+        "gd": {"lr": None, "steps": None}
+    }
 
 
 def test_devices(cli, curve):

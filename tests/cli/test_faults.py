@@ -48,7 +48,12 @@ def test_a_mistake_gets_one_line(python, arguments, cause):
 @posix
 def test_ctrl_c():
     command = [sys.executable, "-m", "torchhw", "lm", "fit", "t.txt", "--out", "model", "--steps", "10000000"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as job:
+    with subprocess.Popen(
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as job:
         while job.poll() is None and not any(path.stat().st_size for path in Path().glob("runs/*/*/events*")):
             time.sleep(0.05)
         job.send_signal(signal.SIGINT)
@@ -57,11 +62,19 @@ def test_ctrl_c():
 
 
 @posix
-@pytest.mark.parametrize("arguments", ["regress fit t.csv --target y --out model", "lm fit t.txt --out model"])
+@pytest.mark.parametrize(
+    "arguments", ["regress fit t.csv --target y --out model", "lm fit t.txt --out model"]
+)
 def test_a_full_disk(python, arguments):
     import resource
 
-    done = python("-m", "torchhw", *arguments.split(), check=False, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200)))
+    done = python(
+        "-m",
+        "torchhw",
+        *arguments.split(),
+        check=False,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200)),
+    )
     assert done.returncode == 1 and "too large" in done.stderr and "Traceback" not in done.stderr
     assert nothing_was_lost()
 
@@ -70,7 +83,10 @@ def test_a_full_disk(python, arguments):
 def test_a_closed_pipe(python):
     read, write = os.pipe()
     os.close(read)
-    assert python("-m", "torchhw", "regress", "fit", "t.csv", "--target", "y", stdout=write, check=False).stderr == ""
+    assert (
+        python("-m", "torchhw", "regress", "fit", "t.csv", "--target", "y", stdout=write, check=False).stderr
+        == ""
+    )
     os.close(write)
 
 

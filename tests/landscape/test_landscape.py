@@ -92,7 +92,9 @@ def test_effective_rates():
     directions["momentum"] = runs["momentum"].states["v"][1:]
     directions["adam"] = runs["adam"].states["m"][1:] / (1 - 0.9 ** np.arange(1, 41))[:, None]
     for name, run in runs.items():
-        np.testing.assert_allclose(-np.diff(run.points, axis=0), run.effective_lrs[1:] * directions[name], 1e-9)
+        np.testing.assert_allclose(
+            -np.diff(run.points, axis=0), run.effective_lrs[1:] * directions[name], 1e-9
+        )
 
 
 @pytest.mark.parametrize("steps", [3, 20, 2000])
@@ -110,11 +112,17 @@ def test_named_functions_descend(name):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x, y: 50 * x**2 + y**2, lambda p: 50 * p[0] ** 2 + p[1] ** 2, lambda x, y: 50 * x**2 + (y**2 if y else y)],
+    [
+        lambda x, y: 50 * x**2 + y**2,
+        lambda p: 50 * p[0] ** 2 + p[1] ** 2,
+        lambda x, y: 50 * x**2 + (y**2 if y else y),
+    ],
 )
 def test_python_functions(function):
     assert trace(function, [1, 1], steps=2).runs["gd"].points[2] == pytest.approx([81, 0.64])
-    assert sweep(function, [1, 1], 100, "gd", lrs=[0.019, 0.021]).maps["gd"].diverged.tolist() == [[False, True]]
+    assert sweep(function, [1, 1], 100, "gd", lrs=[0.019, 0.021]).maps["gd"].diverged.tolist() == [
+        [False, True]
+    ]
 
 
 def test_the_sweep_finds_the_theory():
@@ -130,14 +138,20 @@ def test_best_rates_of_gd_and_momentum():
     gd = trace(lr=1 / 51, optimizers="gd").runs["gd"].points
     assert abs(gd[1:] / gd[:-1]) == pytest.approx(49 / 51)
     factor = (50**0.5 - 1) / (50**0.5 + 1)
-    run = trace(lr=4 / (10 + 2**0.5) ** 2, steps=1000, optimizers="momentum", momentum=factor**2).runs["momentum"]
+    run = trace(lr=4 / (10 + 2**0.5) ** 2, steps=1000, optimizers="momentum", momentum=factor**2).runs[
+        "momentum"
+    ]
     assert abs(run.points[-1] / run.points[-2]) == pytest.approx(0.7522, abs=1e-3)
 
 
-@pytest.mark.parametrize(("name", "options"), [("momentum", {"momentum": 0.5}), ("adam", {"betas": (0.5, 0.999)})])
+@pytest.mark.parametrize(
+    ("name", "options"), [("momentum", {"momentum": 0.5}), ("adam", {"betas": (0.5, 0.999)})]
+)
 def test_a_sweep_cell_is_a_trace(name, options):
     steps = sweep(optimizers=name, lrs=[0.001, 0.025], coefficients=[0.2, 0.5]).maps[name].steps
-    norms = np.linalg.norm(trace(lr=0.025, steps=500, optimizers=name, **options).runs[name].gradients, axis=1)
+    norms = np.linalg.norm(
+        trace(lr=0.025, steps=500, optimizers=name, **options).runs[name].gradients, axis=1
+    )
     assert steps[1, 1] == 1 + np.flatnonzero(norms > 1e-4 * norms[0])[-1]
 
 

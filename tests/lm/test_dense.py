@@ -15,7 +15,9 @@ FEATURES = ("onehot", "concat", "outer")
 TWO_LINES = Corpus.from_text("a b\na c")
 
 
-@given(features=st.sampled_from(FEATURES), size=st.integers(1, 7), shape=st.lists(st.integers(0, 3), max_size=2))
+@given(
+    features=st.sampled_from(FEATURES), size=st.integers(1, 7), shape=st.lists(st.integers(0, 3), max_size=2)
+)
 def test_gathered_logits_equal_explicit_features(features, size, shape):
     model, contexts = LinearLM(size, features), torch.randint(size, (*shape, 2))
     torch.nn.init.normal_(model.weight)

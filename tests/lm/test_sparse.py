@@ -50,7 +50,9 @@ def test_new_text_scores_as_under_the_dense_model(text, other, shape):
     contexts, outcomes = new.examples(model.context)
     logits = model.to_dense()(contexts)
     assert_close(model(contexts), logits)
-    assert_close(torch.from_numpy(model.log_probabilities(new)), -F.cross_entropy(logits, outcomes, reduction="none"))
+    assert_close(
+        torch.from_numpy(model.log_probabilities(new)), -F.cross_entropy(logits, outcomes, reduction="none")
+    )
     assert_close(model.loss(new), F.cross_entropy(logits, outcomes))
 
 
@@ -62,7 +64,9 @@ def test_threads_and_pieces_on_real_text():
     scores = model.log_probabilities(corpus)
     assert losses[0].item() == pytest.approx(-scores.mean(), rel=1e-12)
     contexts, outcomes = (x[::97] for x in corpus.examples(4))
-    assert_close(torch.from_numpy(scores[::97]), -F.cross_entropy(model(contexts), outcomes, reduction="none"))
+    assert_close(
+        torch.from_numpy(scores[::97]), -F.cross_entropy(model(contexts), outcomes, reduction="none")
+    )
     assert model.float().loss(corpus).item() == pytest.approx(losses[0].item(), rel=1e-6)
 
 
@@ -75,7 +79,9 @@ def model(request):
 def test_probabilities_sum_to_1(model, prompt):
     place = len(prompt.split())
     lines = [f"{prompt} {token}" for token in model.vocabulary.tokens[1:]] + [prompt] * bool(prompt)
-    scores = [model.module.log_probabilities(Corpus.from_text(x, vocabulary=model.vocabulary))[place] for x in lines]
+    scores = [
+        model.module.log_probabilities(Corpus.from_text(x, vocabulary=model.vocabulary))[place] for x in lines
+    ]
     ending = 0 if prompt else dict(model.most_likely())["\n"]  # a blank line is not a sequence
     assert np.exp(scores).sum() + ending == pytest.approx(1, abs=1e-6)
 
@@ -103,15 +109,21 @@ def test_a_tiny_corpus(text):
 
 @pytest.mark.parametrize(("temperature", "top_k"), [(1, None), (0.5, None), (2, 2)])
 def test_samples_follow_the_probabilities(model, temperature, top_k):
-    likely = [(token, p ** (1 / temperature)) for token, p in model.most_likely("a") if token != "<unk>"][:top_k]
+    likely = [(token, p ** (1 / temperature)) for token, p in model.most_likely("a") if token != "<unk>"][
+        :top_k
+    ]
     drawn = Counter(model.sample(20_000, "a", temperature, top_k, seed=0, max_tokens=1))
     assert len(drawn) <= len(likely)
     for token, weight in likely:
-        assert drawn[f"a {token}".strip()] / 20_000 == pytest.approx(weight / sum(w for _, w in likely), abs=0.012)
+        assert drawn[f"a {token}".strip()] / 20_000 == pytest.approx(
+            weight / sum(w for _, w in likely), abs=0.012
+        )
 
 
 def test_sampling_is_seeded_and_keeps_the_prompt(model):
-    assert model.sample(20, "z  a", seed=1) == model.sample(20, "z a", seed=1) != model.sample(20, "z a", seed=2)
+    assert (
+        model.sample(20, "z  a", seed=1) == model.sample(20, "z a", seed=1) != model.sample(20, "z a", seed=2)
+    )
     assert model.sample(1, "z", temperature=0) == model.sample(1, "z", top_k=1)
     assert all(line.startswith("z a") and "\n" not in line for line in model.sample(20, "z a"))
 

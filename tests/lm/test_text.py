@@ -33,7 +33,10 @@ def test_encodings_give_one_vocabulary(encoding, line_end):
     assert Corpus.read("t.txt").vocabulary.tokens == ("\n", "café", "b", "naïve", "c")
 
 
-@given(text=st.text(st.characters(exclude_characters="\0\r\ufeff", codec="utf-8"), min_size=1), encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+@given(
+    text=st.text(st.characters(exclude_characters="\0\r\ufeff", codec="utf-8"), min_size=1),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
 def test_any_unicode_text_reads_back(text, encoding):
     Path("t.txt").write_bytes(text.encode(encoding))
     assert read_text("t.txt").text == text
@@ -51,7 +54,9 @@ def test_another_encoding_can_be_named(encoding):
     assert Corpus.read("t.txt", encoding=encoding).vocabulary.tokens[1:] == ("да", "нет")
 
 
-@pytest.mark.parametrize(("content", "cause"), [(b"", "empty"), (b" \n\n", "blank"), (b"\x00\x01\x02", "not text")])
+@pytest.mark.parametrize(
+    ("content", "cause"), [(b"", "empty"), (b" \n\n", "blank"), (b"\x00\x01\x02", "not text")]
+)
 def test_bad_files(content, cause):
     Path("t.txt").write_bytes(content)
     with pytest.raises(InputError, match=cause):

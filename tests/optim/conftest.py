@@ -60,7 +60,11 @@ def drive():
         for _ in range(steps):
             for param in params:
                 noise = torch.randn(*param.shape, 2, generator=random).bfloat16().half().double()
-                param.grad = (torch.view_as_complex(noise) if param.is_complex() else noise[..., 0]).to(param).contiguous()
+                param.grad = (
+                    (torch.view_as_complex(noise) if param.is_complex() else noise[..., 0])
+                    .to(param)
+                    .contiguous()
+                )
             optimizer.step()
             after()
         return params

@@ -25,13 +25,17 @@ def ones(*shape, dtype=torch.float64):
 
 def test_dtypes_mixed_in_one_group(ours, peer, drive):
     mine = drive(ours([ones(67, dtype=dtype) for dtype in DTYPES], lr=0.1), steps=1)
-    theirs = drive(peer([ones(67, dtype=torch.promote_types(dtype, torch.float64)) for dtype in DTYPES], lr=0.1), steps=1)
+    theirs = drive(
+        peer([ones(67, dtype=torch.promote_types(dtype, torch.float64)) for dtype in DTYPES], lr=0.1), steps=1
+    )
     assert_close(mine, [x.to(dtype) for x, dtype in zip(theirs, DTYPES)])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_is_float32_rounded_once(ours, dtype):
-    narrow = torch.cat([torch.randn(40_001) * 10.0 ** torch.randint(-7, 4, (40_001,)), torch.tensor([torch.inf, torch.nan])]).to(dtype)
+    narrow = torch.cat(
+        [torch.randn(40_001) * 10.0 ** torch.randint(-7, 4, (40_001,)), torch.tensor([torch.inf, torch.nan])]
+    ).to(dtype)
     wide = narrow.float()
     narrow.grad = torch.randn_like(narrow)
     wide.grad = narrow.grad.float()
@@ -230,7 +234,14 @@ def test_grad_scaler_skips_an_infinite_gradient(ours, peer):
 
 def test_hooks_and_the_profiler(ours, drive):
     optimizer, calls = ours([ones(1)], lr=0.1), []
-    names = ["step_pre", "step_post", "state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post"]
+    names = [
+        "step_pre",
+        "step_post",
+        "state_dict_pre",
+        "state_dict_post",
+        "load_state_dict_pre",
+        "load_state_dict_post",
+    ]
     for name in names:
         getattr(optimizer, f"register_{name}_hook")(lambda *_, name=name: calls.append(name))
     drive(optimizer, 1)
@@ -251,7 +262,9 @@ def through_a_file(state):
 
 
 def test_resuming_is_bit_for_bit(ours, drive):
-    first = ours([(f"p{i}", ones(3, 67, dtype=dtype)) for i, dtype in enumerate(DTYPES)], lr=0.01, weight_decay=0.1)
+    first = ours(
+        [(f"p{i}", ones(3, 67, dtype=dtype)) for i, dtype in enumerate(DTYPES)], lr=0.01, weight_decay=0.1
+    )
     params = drive(first)
     second = ours([param.T.contiguous().T for param in params], lr=1.0)  # in another layout
     second.load_state_dict(through_a_file(first.state_dict()))
@@ -308,7 +321,14 @@ def test_another_rules_checkpoint_is_refused(kind, other, cause):
 
 def test_a_version_1_checkpoint_opens():
     state = {"exp_avg": 0.1 * ones(1), "exp_avg_sq": 0.001 * ones(1), "step": torch.tensor(1)}
-    group = {"lr": 0.1, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "maximize": False, "params": [0]}
+    group = {
+        "lr": 0.1,
+        "betas": (0.9, 0.999),
+        "eps": 1e-8,
+        "weight_decay": 0.0,
+        "maximize": False,
+        "params": [0],
+    }
     optimizer = Adam([x := ones(1)])
     optimizer.load_state_dict({"state": {0: state}, "param_groups": [group]})
     x.grad = ones(1)
@@ -319,7 +339,9 @@ def test_a_version_1_checkpoint_opens():
 @pytest.mark.parametrize("lr", [0.1, "on the device"])
 def test_the_tensor_path_never_reads_from_the_device(kind, lr):
     """Reading a value from the meta device is an error."""
-    optimizer = kind([torch.ones(3, device="meta", dtype=dtype) for dtype in DTYPES], lr=0.1, weight_decay=0.1)
+    optimizer = kind(
+        [torch.ones(3, device="meta", dtype=dtype) for dtype in DTYPES], lr=0.1, weight_decay=0.1
+    )
     if lr != 0.1:
         optimizer.param_groups[0]["lr"] = torch.tensor(0.1, device="meta")
     params = optimizer.param_groups[0]["params"]

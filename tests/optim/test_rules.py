@@ -16,7 +16,11 @@ BOWL = {
     GD: [(-9, 0.8), (81, 0.64), (-729, 0.512)],
     Momentum: [(-9, 0.8), (72, 0.46), (-575.1, 0.062)],
     AdaGrad: [(0.9, 0.900000000125), (0.833103526838, 0.833103527004), (0.780456181348, 0.780456181535)],
-    RMSProp: [(0.683772233985, 0.683772237936), (0.498870606899, 0.498870611836), (0.369180553157, 0.369180558335)],
+    RMSProp: [
+        (0.683772233985, 0.683772237936),
+        (0.498870606899, 0.498870611836),
+        (0.369180553157, 0.369180558335),
+    ],
     Adam: [(0.90000000001, 0.9000000005), (0.800412227692, 0.800412228692), (0.701586271419, 0.701586272946)],
 }
 
@@ -33,7 +37,9 @@ def test_three_steps_on_the_bowl(kind, ours):
         optimizer.step()
         assert x.tolist() == pytest.approx(expected, abs=1e-11)
         if kind is Momentum and step < 2:
-            assert optimizer.state[x]["momentum_buffer"].tolist() == pytest.approx([(100, 2), (-810, 3.4)][step])
+            assert optimizer.state[x]["momentum_buffer"].tolist() == pytest.approx(
+                [(100, 2), (-810, 3.4)][step]
+            )
 
 
 def test_trace_takes_the_same_three_steps(kind):
@@ -60,12 +66,17 @@ def test_where_eps_stands(make, step):
 
 @pytest.mark.parametrize("options", [{}, {"weight_decay": 0.1, "maximize": True}])
 def test_hundreds_of_steps_equal_the_peers(ours, peer, drive, options):
-    optimizers = [make([torch.ones(n, dtype=torch.float64) for n in (1, 67)], lr=0.01, **options) for make in (ours, peer)]
+    optimizers = [
+        make([torch.ones(n, dtype=torch.float64) for n in (1, 67)], lr=0.01, **options)
+        for make in (ours, peer)
+    ]
     for mine, theirs in zip(*(drive(optimizer, 300) for optimizer in optimizers)):
         assert_close(mine, theirs, rtol=1e-10, atol=1e-10)
         for key, value in optimizers[0].state[mine].items():
             offset = 1e-8 * (key == "sum")
-            assert_close(value.double() + offset, optimizers[1].state[theirs][key].double(), rtol=1e-10, atol=1e-10)
+            assert_close(
+                value.double() + offset, optimizers[1].state[theirs][key].double(), rtol=1e-10, atol=1e-10
+            )
 
 
 def test_rmsprop_without_eps_is_torchs(backend, drive):

@@ -18,10 +18,15 @@ def tied():
 MODELS = {
     "mlp": lambda: (nn.Sequential(nn.Linear(5, 16), nn.Tanh(), nn.Linear(16, 2)), torch.randn(8, 5).double()),
     "cnn": lambda: (
-        nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Conv2d(4, 2, 3)).to(memory_format=torch.channels_last),
+        nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Conv2d(4, 2, 3)).to(
+            memory_format=torch.channels_last
+        ),
         torch.randn(8, 3, 6, 6).double(),
     ),
-    "transformer": lambda: (nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True), torch.randn(8, 4, 8).double()),
+    "transformer": lambda: (
+        nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True),
+        torch.randn(8, 4, 8).double(),
+    ),
     "tied and frozen": tied,
 }
 

@@ -21,7 +21,12 @@ def data(rows=37, inputs=3):
     return random.uniform(-1, 1, (rows, inputs)), random.uniform(0, 2, rows)
 
 
-@given(st.integers(1, 40), st.integers(0, 20), st.sampled_from(["squared", "quartic"]), st.sampled_from(["identity", "exp"]))
+@given(
+    st.integers(1, 40),
+    st.integers(0, 20),
+    st.sampled_from(["squared", "quartic"]),
+    st.sampled_from(["identity", "exp"]),
+)
 def test_each_gradient_is_autograds(rows, inputs, loss, link):
     X, y = map(torch.from_numpy, data(rows, inputs))
     w = torch.linspace(-0.3, 0.3, inputs + 1, dtype=torch.float64, requires_grad=True)
@@ -35,19 +40,35 @@ def test_each_gradient_is_autograds(rows, inputs, loss, link):
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize(("loss", "link", "drop_last"), [("squared", "identity", True), ("quartic", "exp", False)])
+@pytest.mark.parametrize(
+    ("loss", "link", "drop_last"), [("squared", "identity", True), ("quartic", "exp", False)]
+)
 def test_the_compiled_loop_equals_the_module(optimizer, loss, link, drop_last):
-    options = {"loss": loss, "link": link, "drop_last": drop_last, "optimizer": optimizer, "decay": 0.1, "seed": 1}
+    options = {
+        "loss": loss,
+        "link": link,
+        "drop_last": drop_last,
+        "optimizer": optimizer,
+        "decay": 0.1,
+        "seed": 1,
+    }
     options["optimizer_options"] = {"weight_decay": 0.1}
-    compiled, module = (mbgd(*data(), 0.01, 6, 8, backend=backend, **options) for backend in ("auto", "tensor"))
+    compiled, module = (
+        mbgd(*data(), 0.01, 6, 8, backend=backend, **options) for backend in ("auto", "tensor")
+    )
     assert compiled.weights == pytest.approx(module.weights, rel=1e-10)
     assert compiled.losses == pytest.approx(module.losses, rel=1e-10)
 
 
-@pytest.mark.parametrize(("rows", "size", "drop_last", "batches"), [(8, 2, True, 4), (9, 2, True, 4), (9, 2, False, 5), (5, 8, False, 1)])
+@pytest.mark.parametrize(
+    ("rows", "size", "drop_last", "batches"),
+    [(8, 2, True, 4), (9, 2, True, 4), (9, 2, False, 5), (5, 8, False, 1)],
+)
 def test_steps_decay_and_the_short_batchs_mean(rows, size, drop_last, batches):
     """With every y equal to 1, a batch of any size shrinks 1 - b by the factor 1 - 2 lr."""
-    fit = mbgd(np.zeros((rows, 1)), np.ones(rows), 0.1, 3, size, drop_last=drop_last, decay=math.log(2), init=[0, 0])
+    fit = mbgd(
+        np.zeros((rows, 1)), np.ones(rows), 0.1, 3, size, drop_last=drop_last, decay=math.log(2), init=[0, 0]
+    )
     assert fit.steps == 3 * batches
     assert 1 - fit.weights[0] == pytest.approx(math.prod(1 - 0.2 / 2**t for t in (1, 2, 3)) ** batches)
 
@@ -92,7 +113,9 @@ def test_convergence_is_reported_truly():
     assert done.converged and done.weights == pytest.approx([1, 2])
     assert not bgd(*SMALL, lr=0.5, epochs=10).converged
     assert not bgd(*SMALL, lr=0.5, epochs=1000, decay=1).converged
-    assert not bgd(1e6 + np.arange(4), [1, 2, 3, 4], lr=4e-13, epochs=1000).converged  # though its gradient is tiny
+    assert not bgd(
+        1e6 + np.arange(4), [1, 2, 3, 4], lr=4e-13, epochs=1000
+    ).converged  # though its gradient is tiny
     noisy = bgd(*data(), lr=0.3, epochs=500)
     assert noisy.converged and noisy.weights == pytest.approx(least_squares(*data()))
 

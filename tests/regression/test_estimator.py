@@ -27,13 +27,17 @@ def test_features_are_scikit_learns(inputs, degree):
     X, theirs = normal(9, inputs), PolynomialFeatures(degree)
     assert polynomial_features(X, degree) == pytest.approx(theirs.fit_transform(X))
     names = list("abcdef"[:inputs])
-    assert term_names(names, degree) == [name.replace(" ", "*") for name in theirs.get_feature_names_out(names)]
+    assert term_names(names, degree) == [
+        name.replace(" ", "*") for name in theirs.get_feature_names_out(names)
+    ]
 
 
 def test_features_of_many_rows_and_of_tensors():
     X = normal(70_001, 3)
     np.testing.assert_allclose(polynomial_features(X, 3), PolynomialFeatures(3).fit_transform(X))
-    torch.testing.assert_close(polynomial_features(torch.tensor([[2.0, 3.0]]), 2), torch.tensor([[1.0, 2, 3, 4, 6, 9]]))
+    torch.testing.assert_close(
+        polynomial_features(torch.tensor([[2.0, 3.0]]), 2), torch.tensor([[1.0, 2, 3, 4, 6, 9]])
+    )
     assert term_names(["1", "a"], 1) == ["1", "(1)", "a"]
 
 
@@ -91,7 +95,9 @@ def test_dependent_columns_are_named(method):
 def test_any_rank_gives_the_projection(rows, rank, inputs):
     X, y = normal(rows, rank) @ normal(rank, inputs, seed=1), normal(rows, seed=2)
     full = np.c_[np.ones(rows), X]
-    assert Regressor().fit(X, y).predict(X) == pytest.approx(full @ np.linalg.lstsq(full, y, rcond=1e-10)[0], abs=1e-7)
+    assert Regressor().fit(X, y).predict(X) == pytest.approx(
+        full @ np.linalg.lstsq(full, y, rcond=1e-10)[0], abs=1e-7
+    )
 
 
 @pytest.mark.parametrize("method", ["bgd", "mbgd"])
@@ -106,7 +112,9 @@ def test_any_units_and_correlation_need_no_tuning(method, loss, link, units):
     X = (Z @ [[1, 1, 1], [0, 1e-3, 0], [0, 0, 1e-4]] + 1000) * [1e6, 1, 1e-6]
     model = Regressor(method=method, loss=loss, link=link).fit(X, y * units)
     assert model.converged_
-    assert [model.loss_ / units**power, model.mean_loss(X, y * units) / units**power] == pytest.approx([best] * 2, rel=1e-4)
+    assert [model.loss_ / units**power, model.mean_loss(X, y * units) / units**power] == pytest.approx(
+        [best] * 2, rel=1e-4
+    )
 
 
 def test_the_quartic_optimum():
@@ -120,7 +128,9 @@ def test_the_quartic_optimum():
 def test_exact_growth_over_many_orders(loss, intercept):
     x = np.arange(30.0)
     model = Regressor(link="exp", loss=loss, fit_intercept=intercept).fit(x, np.exp(2 * intercept + 0.5 * x))
-    assert model.converged_ and [model.intercept_, *model.coef_] == pytest.approx([2 * intercept, 0.5], abs=1e-6)
+    assert model.converged_ and [model.intercept_, *model.coef_] == pytest.approx(
+        [2 * intercept, 0.5], abs=1e-6
+    )
 
 
 def test_a_fit_cut_short_says_so():

@@ -13,7 +13,12 @@ from hypothesis import strategies as st
 from torchhw import InputError
 from torchhw.regression import Regressor, fit_table, predict_table, read_table
 
-ROWS = [["café", 1.5, 1203.0], ['say "hi"', 2.25, 1204.5], ["a, b; c", -3.0, 1194.0], ["two\nlines", 40.0, 1280.0]]
+ROWS = [
+    ["café", 1.5, 1203.0],
+    ['say "hi"', 2.25, 1204.5],
+    ["a, b; c", -3.0, 1194.0],
+    ["two\nlines", 40.0, 1280.0],
+]
 
 
 def fitted(text, target="y", inputs=None, encoding="utf-8", **options):
@@ -32,7 +37,9 @@ def weights(fit):
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
     line_end=st.sampled_from(["\n", "\r\n", "\r"]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
-    above=st.sampled_from([[], [["Report 2024"]], [["Sales, by day", "", ""], []], [["Made", "2024"], ["", "", ""]]]),
+    above=st.sampled_from(
+        [[], [["Report 2024"]], [["Sales, by day", "", ""], []], [["Made", "2024"], ["", "", ""]]]
+    ),
     gap=st.sampled_from([[], [[]], [["", "", ""]]]),
     header=st.sampled_from([["name", "Größe", "y"], [" Name", " GRÖßE ", "Y "]]),
 )
@@ -77,7 +84,8 @@ def test_other_layouts(text, target):
 
 
 def test_what_is_left_out_is_reported_by_line():
-    text = 'Title\nx,y,note\nm,s,\n1,3,"two\nlines"\n\n2,5,\nNA,7,\ninf,7,\nSecond block\nx,y,note\n3,7\n4,9,NA\n5,x,\n'
+    text = 'Title\nx,y,note\nm,s,\n1,3,"two\nlines"\n\n2,5,\nNA,7,\ninf,7,\n'
+    text += "Second block\nx,y,note\n3,7\n4,9,NA\n5,x,\n"
     fit = fitted(text)
     assert weights(fit) == pytest.approx([1, 2])
     assert list(fit.skipped) == [3, 8, 9, 10, 11, 12, 14]
@@ -98,7 +106,9 @@ def test_one_column_to_predict_from():
 
 
 def test_parquet():
-    frame = pd.DataFrame({"x": [1, 2, None, 4], "y": [3, 5, 7, 9], "s": list("abcd"), "d": pd.Timestamp(0)}, [9, 3, 5, 1])
+    frame = pd.DataFrame(
+        {"x": [1, 2, None, 4], "y": [3, 5, 7, 9], "s": list("abcd"), "d": pd.Timestamp(0)}, [9, 3, 5, 1]
+    )
     frame.to_parquet("t")
     fit = fit_table(read_table("t"), "Y")
     assert (fit.model.coefficients_, list(fit.skipped)) == (pytest.approx({"1": 1, "x": 2}), [3])

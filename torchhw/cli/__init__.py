@@ -30,7 +30,9 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
 ) -> None:
     pass
 
@@ -50,4 +52,8 @@ def main() -> None:
 def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return f"out of memory; use less data or a smaller model. {error}" if isinstance(error, MemoryError) else str(error)
+    return (
+        f"out of memory; use less data or a smaller model. {error}"
+        if isinstance(error, MemoryError)
+        else str(error)
+    )

@@ -35,7 +35,11 @@ def demo(
     pictures = sorted(folder.glob("*.png"))
     lines = [line for _, part in parts.values() for line in (*part, "")]
     lines += [f"Pictures: {', '.join(path.name for path in pictures)} in {folder}", *curves_note(folder)]
-    show(as_json, {**{name: part[0] for name, part in parts.items()}, "pictures": pictures, "logdir": folder}, lines)
+    show(
+        as_json,
+        {**{name: part[0] for name, part in parts.items()}, "pictures": pictures, "logdir": folder},
+        lines,
+    )
 
 
 def _race(folder: Path, device: str) -> Part:
@@ -44,19 +48,32 @@ def _race(folder: Path, device: str) -> Part:
     from torchhw.report.trace_plot import plot_trace
 
     with watching(folder / "bowl", "bowl") as callback:
-        race = trace("bowl", lr=RACE_LRS, steps=100, device=device, callback=lambda at: callback(at._replace(optimum=0.0)))
+        race = trace(
+            "bowl",
+            lr=RACE_LRS,
+            steps=100,
+            device=device,
+            callback=lambda at: callback(at._replace(optimum=0.0)),
+        )
         swept = sweep("bowl", device=device)
         plot_trace(race, folder / "trace.png")
         plot_sweep(swept, folder / "sweep.png")
-    result = {name: {"lr": RACE_LRS[name], "loss": run.values[-1], "best": swept.maps[name].best} for name, run in race.runs.items()}
+    result = {
+        name: {"lr": RACE_LRS[name], "loss": run.values[-1], "best": swept.maps[name].best}
+        for name, run in race.runs.items()
+    }
     rows = ((run.label, RACE_LRS[name], f"{run.values[-1]:.2e}") for name, run in race.runs.items())
     return result, table(("on the bowl", "lr", "loss after 100 steps"), rows)
 
 
 def _language_models(folder: Path, device: str, seed: int) -> Part:
-    from torchhw.lm import compare, sources
+    from torchhw.lm import Corpus, Counts, compare, sources
 
-    named = {"known source": sources.random_source(seed=seed), "XOR": sources.xor_source(), "help topics": sources.help_topics()}
+    named: dict[str, Corpus | Counts] = {
+        "known source": sources.random_source(seed=seed),
+        "XOR": sources.xor_source(),
+        "help topics": sources.help_topics(),
+    }
     result, rows = {}, []
     for name, source in named.items():
         with watching(folder / name, name) as callback:
@@ -72,7 +89,9 @@ def _sparse_model(folder: Path, device: str, seed: int) -> Part:
     with watching(folder / "sparse", "sparse model") as callback:
         model = fit(sources.help_topics("word"), device=device, callback=callback)
     (line,) = model.sample(prompt="the function", top_k=20, seed=seed, max_tokens=14)
-    return {"loss": model.training_loss, "sample": line}, [f"A sparse word model of the help topics says: {line}"]
+    return {"loss": model.training_loss, "sample": line}, [
+        f"A sparse word model of the help topics says: {line}"
+    ]
 
 
 def _regression(folder: Path, device: str, seed: int) -> Part:
@@ -86,13 +105,17 @@ def _regression(folder: Path, device: str, seed: int) -> Part:
     random = np.random.default_rng(seed)
     speed = random.uniform(20, 130, 400)
     distance = 0.3 * speed + 0.006 * speed**2 + random.normal(0, 4, len(speed))
-    data = Table(["speed", "distance"], [pa.chunked_array([x]) for x in (speed, distance)], np.arange(len(speed)))
+    data = Table(
+        ["speed", "distance"], [pa.chunked_array([x]) for x in (speed, distance)], np.arange(len(speed))
+    )
     losses = {}
     with watching(folder / "regression", "regression") as callback:
         for method in ("bgd", "mbgd", "exact"):
             model = Regressor(2, method, seed=seed, device=device)
             exact = method == "exact"
-            fitted = fit_table(data, "distance", None, model, 0.2, exact, **({} if exact else {"callback": callback}))
+            fitted = fit_table(
+                data, "distance", None, model, 0.2, exact, **({} if exact else {"callback": callback})
+            )
             losses[method] = model.loss_
         plot_fit(fitted, folder / "regression.png")
     summary = ", ".join(f"{method} {loss:.5f}" for method, loss in losses.items())

@@ -29,14 +29,26 @@ def devices(
         plot_devices(measurements, plot)
     present = present_devices()
     rows = (
-        (each.job, each.target, f"{each.seconds * 1000:.3f}", f"{each.speed_ratio:.2f}×", f"{each.largest_difference:.1e}")
+        (
+            each.job,
+            each.target,
+            f"{each.seconds * 1000:.3f}",
+            f"{each.speed_ratio:.2f}×",
+            f"{each.largest_difference:.1e}",
+        )
         for each in measurements
     )
     lines = [
-        *["Only a CPU is present, so this compares its two back ends: compiled kernels and tensors."] * (len(present) == 1),
+        *["Only a CPU is present, so this compares its two back ends: compiled kernels and tensors."]
+        * (len(present) == 1),
         *table(("job", "device", "ms", "speed", "largest difference"), rows, left=2),
         *written_note(plot),
         *curves_note(folder),
     ]
-    result = {"devices": present, "jobs": [each._asdict() for each in measurements], "plot": plot, "logdir": folder}
+    result = {
+        "devices": present,
+        "jobs": [each._asdict() for each in measurements],
+        "plot": plot,
+        "logdir": folder,
+    }
     show(as_json, result, lines)

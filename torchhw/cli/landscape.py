@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 Formula = Annotated[str, Argument(help="A formula, or bowl, rosenbrock, saddle or himmelblau.")]
 Start = Annotated[str | None, Option(help="A number for each variable, in alphabetical order, as 1,1.")]
 Optimizers = Annotated[
-    list[str] | None, Option("--optimizer", help="gd, momentum, adagrad, rmsprop or adam; repeat it for more.")
+    list[str] | None,
+    Option("--optimizer", help="gd, momentum, adagrad, rmsprop or adam; repeat it for more."),
 ]
 Eps = Annotated[float | None, Option(help="The eps of AdaGrad, RMSProp and Adam.")]
 
@@ -61,7 +62,9 @@ def trace(
     with watching(folder) as callback:
         from torchhw import landscape
 
-        traced = landscape.trace(formula, point, lr, steps, optimizers, device=device, callback=callback, **options)
+        traced = landscape.trace(
+            formula, point, lr, steps, optimizers, device=device, callback=callback, **options
+        )
     if plot or animate:
         from torchhw.report.trace_plot import animate_trace, plot_trace
 
@@ -69,14 +72,19 @@ def trace(
             if path:
                 draw(traced, path)
     runs = {name: vars(run) for name, run in traced.runs.items()}
-    result = {"function": traced.surface.title, "variables": traced.surface.variables, "runs": runs, "logdir": folder}
+    result = {
+        "function": traced.surface.title,
+        "variables": traced.surface.variables,
+        "runs": runs,
+        "logdir": folder,
+    }
     show(as_json, result, _trace_lines(traced, [*written_note(plot, animate), *curves_note(folder)]))
 
 
 def _trace_lines(traced: "Trace", notes: list[str]) -> Iterator[str]:
     variables = ", ".join(traced.surface.variables)
     yield f"f({variables}) = {traced.surface.title}"
-    yield "Each row's gradient drives the next step. Its states and rates are those of the step that led to it."
+    yield "A row's gradient drives the next step. Its states and rates are from the step that led to it."
     for run in traced.runs.values():
         settings = ", ".join(f"{name} {value}" for name, value in run.settings.items())
         yield ""
@@ -93,7 +101,14 @@ def _steps(run: "RunPath") -> Iterator[list[object]]:
     for step, point in enumerate(run.points):
         states = [vector(state[step]) for state in run.states.values()]
         rates = vector(run.effective_lrs[step]) if step else ""
-        yield [step, vector(point, 12), f"{run.values[step]:.6g}", vector(run.gradients[step]), *states, rates]
+        yield [
+            step,
+            vector(point, 12),
+            f"{run.values[step]:.6g}",
+            vector(run.gradients[step]),
+            *states,
+            rates,
+        ]
 
 
 def sweep(
@@ -103,7 +118,9 @@ def sweep(
     optimizers: Optimizers = None,
     lr_range: Annotated[str, Option(help="The least and the greatest step size.")] = "1e-4,10",
     lr_count: Annotated[int, Option(help="How many step sizes, evenly spaced on a log scale.")] = 501,
-    tolerance: Annotated[float, Option(help="Converged: the gradient stays below this share of its first size.")] = 1e-4,
+    tolerance: Annotated[
+        float, Option(help="Converged: the gradient stays below this share of its first size.")
+    ] = 1e-4,
     eps: Eps = None,
     plot: Plot = None,
     logdir: Logdir = None,
@@ -123,8 +140,9 @@ def sweep(
 
         from torchhw import landscape
 
+        lrs = np.geomspace(ends[0], ends[1], lr_count)
         swept = landscape.sweep(
-            formula, point, steps, optimizers, lrs=np.geomspace(ends[0], ends[1], lr_count), tolerance=tolerance,
+            formula, point, steps, optimizers, lrs=lrs, tolerance=tolerance,
             device=device, callback=callback, **_given(eps=eps),
         )  # fmt: skip
     if plot:
@@ -141,8 +159,12 @@ def sweep(
         "logdir": folder,
     }
     header = ("optimizer", "runs", "converged", "diverged", "best lr", "with", "steps")
-    title = f"{swept.surface.title}: steps until the gradient stays below {tolerance:g} of its start, out of {steps}"
-    show(as_json, result, [title, *table(header, _sweep_rows(swept)), *written_note(plot), *curves_note(folder)])
+    title = f"{swept.surface.title}: steps until the gradient stays below {tolerance:g} of its start"
+    show(
+        as_json,
+        result,
+        [title, *table(header, _sweep_rows(swept)), *written_note(plot), *curves_note(folder)],
+    )
 
 
 def _sweep_rows(swept: "Sweep") -> Iterator[list[object]]:

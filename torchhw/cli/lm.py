@@ -26,7 +26,9 @@ def compare(
     steps: Steps = 1000,
     lr: Annotated[float, Option(help="The step size.")] = 0.3,
     optimizer: Annotated[str, Option(help="gd, momentum, adagrad, rmsprop or adam.")] = "adam",
-    batch_size: Annotated[int | None, Option(help="Train on random batches, not exactly on the counts.")] = None,
+    batch_size: Annotated[
+        int | None, Option(help="Train on random batches, not exactly on the counts.")
+    ] = None,
     encoding: Encoding = None,
     logdir: Logdir = RUNS,
     device: Device = "cpu",
@@ -92,11 +94,16 @@ def fit(
     out: Annotated[Path, Option(help="The model file to write.")],
     unit: Unit = "word",
     features: Annotated[
-        str | None, Option(help="onehot, concat, outer or all. Default: all, or outer if dense.", callback=lower)
+        str | None,
+        Option(help="onehot, concat, outer or all. Default: all, or outer if dense.", callback=lower),
     ] = None,
     context: Annotated[int | None, Option(help="Tokens of context for features all. Default: 4.")] = None,
-    valid: Annotated[Path | None, Option(help="Held-out text. The weights that score it best are kept.")] = None,
-    dense: Annotated[bool, Option("--dense", help="Train an nn.Linear in place of the sparse model.")] = False,
+    valid: Annotated[
+        Path | None, Option(help="Held-out text. The weights that score it best are kept.")
+    ] = None,
+    dense: Annotated[
+        bool, Option("--dense", help="Train an nn.Linear in place of the sparse model.")
+    ] = False,
     steps: Annotated[int | None, Option(help="How many steps to take.")] = None,
     lr: Lr = None,
     penalty: Annotated[float, Option(help="Scales the penalties on the weights.")] = 1.0,
@@ -166,10 +173,13 @@ def evaluate(
     if per_line:
         rows = list(zip(*(column.tolist() for column in scores[-3:])))
         result["lines"] = [dict(zip(("line", "events", "log_probability"), row)) for row in rows]
-        lines += table(("line", "events", "log probability"), ((n, e, f"{p:.4f}") for n, e, p in rows), left=0)
+        lines += table(
+            ("line", "events", "log probability"), ((n, e, f"{p:.4f}") for n, e, p in rows), left=0
+        )
     lines += [
         f"{scores.events:,} events, {scores.unknown:,} of them unknown words",
-        f"Loss {scores.loss:.4f}, perplexity {scores.perplexity:.2f} ({scores.perplexity_known:.2f} on known words)",
+        f"Loss {scores.loss:.4f}, perplexity {scores.perplexity:.2f} "
+        f"({scores.perplexity_known:.2f} on known words)",
     ]
     show(as_json, result, lines)
 

@@ -30,7 +30,9 @@ Separator = Annotated[
     str | None, Option(help="One character, tab or space. Default: found from the file.", callback=_separator)
 ]
 Decimal = Annotated[str | None, Option(help="The decimal mark, . or , Default: found from the file.")]
-HeaderLine = Annotated[int | None, Option(help="The header's line, or 0 for none. Default: found from the file.")]
+HeaderLine = Annotated[
+    int | None, Option(help="The header's line, or 0 for none. Default: found from the file.")
+]
 _MOST_LISTED = 10
 
 
@@ -38,7 +40,9 @@ _MOST_LISTED = 10
 def fit(
     path: TablePath,
     target: Annotated[str, Option(help="The column to predict: its name, or its number from 1.")],
-    inputs: Annotated[str | None, Option(help="Columns, as A,B. Default: all the other numeric ones.")] = None,
+    inputs: Annotated[
+        str | None, Option(help="Columns, as A,B. Default: all the other numeric ones.")
+    ] = None,
     degree: Annotated[int, Option(help="The polynomial's degree.")] = 1,
     method: Annotated[str, Option(help="auto, exact, bgd or mbgd.", callback=lower)] = "auto",
     loss: Annotated[str, Option(help="squared or quartic.", callback=lower)] = "squared",
@@ -66,12 +70,20 @@ def fit(
 
     check_outputs(out, plot, reads=(path,))
     folder = new_run(logdir, "regress-fit")
-    names = None if inputs is None else [x for x in next(csv.reader([inputs.replace("\n", " ")], skipinitialspace=True), []) if x]
+    names = (
+        None
+        if inputs is None
+        else [x for x in next(csv.reader([inputs.replace("\n", " ")], skipinitialspace=True), []) if x]
+    )
     wanted = [target, *(names or [])]
-    data = read_table(path, wanted, encoding=encoding, separator=separator, decimal=decimal, header_line=header_line)
+    data = read_table(
+        path, wanted, encoding=encoding, separator=separator, decimal=decimal, header_line=header_line
+    )
     names = [inputs] if inputs in data.names else names  # one name, with a comma in it
     with torchrun_group(device) as distributed, watching(folder) as callback:
-        model = Regressor(degree, method, loss, link, intercept, lr, epochs, decay, batch_size, seed, device, distributed)
+        model = Regressor(
+            degree, method, loss, link, intercept, lr, epochs, decay, batch_size, seed, device, distributed
+        )
         fitted = fit_table(data, target, names, model, holdout, compare_degrees, callback)
     if out and is_first_rank():
         model.save(out)
@@ -130,7 +142,11 @@ def _summary(fitted: "TableFit", r2: float) -> Iterator[str]:
     else:
         verdict = "converged" if model.converged_ else "has NOT converged"
         best = model.best_loss_
-        gap = "there is no closed form" if best is None else f"gap to the closed form {max(0, model.loss_ - best):.3g}"
+        gap = (
+            "there is no closed form"
+            if best is None
+            else f"gap to the closed form {max(0, model.loss_ - best):.3g}"
+        )
         yield f"Method: {model.method_}, {verdict} after {model.n_iter_:,} epochs; {gap}"
     if fitted.held_out:
         yield f"{len(fitted.held_out.targets):,} rows held out, loss {fitted.degrees[-1].holdout_loss:.9g}"
@@ -168,9 +184,13 @@ def predict(
     check_outputs(out, reads=(model, path))
     loaded = Regressor.load(model)
     wanted = list(getattr(loaded, "feature_names_in_", []))
-    data = read_table(path, wanted, encoding=encoding, separator=separator, decimal=decimal, header_line=header_line)
+    data = read_table(
+        path, wanted, encoding=encoding, separator=separator, decimal=decimal, header_line=header_line
+    )
     lines, values, skipped = predict_table(loaded, data)
-    body = (f"{line},{'' if line in skipped else value}" for line, value in zip(lines.tolist(), values.tolist()))
+    body = (
+        f"{line},{'' if line in skipped else value}" for line, value in zip(lines.tolist(), values.tolist())
+    )
     rows = chain(["line,prediction"], body)
     if out:
         with replacing(out) as draft:

@@ -14,7 +14,9 @@ from torchhw.report import ProgressBars, TensorBoardLog
 from torchhw.report.figures import require_picture_path
 
 
-def check_outputs(out: Path | None = None, plot: Path | None = None, reads: tuple[Path | None, ...] = ()) -> None:
+def check_outputs(
+    out: Path | None = None, plot: Path | None = None, reads: tuple[Path | None, ...] = ()
+) -> None:
     """Find a bad output path before the work, and never write over an input."""
     if not is_first_rank():
         return

@@ -15,15 +15,19 @@ from torchhw.errors import InputError
 MAX_LENGTH = 10_000
 MAX_NESTING = 100
 
+_TRIGONOMETRY = ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh")
+_OTHERS = ("exp", "log", "log2", "log10", "log1p", "sqrt", "abs", "sign", "sigmoid", "relu", "erf")
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    **{
-        name: getattr(torch, name)
-        for name in "sin cos tan asin acos atan sinh cosh tanh exp log log2 log10 log1p sqrt abs sign sigmoid relu erf".split()  # noqa: SIM905
-    },
+    **{name: getattr(torch, name) for name in (*_TRIGONOMETRY, *_OTHERS)},
     **{f"arc{name}": getattr(torch, f"a{name}") for name in ("sin", "cos", "tan")},
     "ln": torch.log,
 }
-PAIR_FUNCTIONS: dict[str, Callable[..., Tensor]] = {"min": torch.minimum, "max": torch.maximum, "pow": torch.pow, "atan2": torch.atan2}
+PAIR_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "pow": torch.pow,
+    "atan2": torch.atan2,
+}
 CONSTANTS = {"pi": math.pi, "π": math.pi, "e": math.e}
 
 _TOKEN = re.compile(
@@ -55,7 +59,9 @@ class Formula:
         names = {item for item in postfix if isinstance(item, str)}
         if not names:
             raise InputError(f"the formula {text!r} has no variable")
-        return cls(tuple(sorted(names, key=lambda name: (name.rstrip("0123456789"), len(name), name))), postfix)
+        return cls(
+            tuple(sorted(names, key=lambda name: (name.rstrip("0123456789"), len(name), name))), postfix
+        )
 
     def __call__(self, *coordinates: Tensor) -> Tensor:
         values = dict(zip(self.variables, coordinates))
@@ -81,7 +87,10 @@ class _Parser:
         self.text, self.depth = text, 0
         self.postfix: list[Call | Tensor | str] = []
         found = ((match.lastgroup or "", match) for match in _TOKEN.finditer(text.rstrip()))
-        tokens = [_Token(kind, _SAME_SIGNS.get(match[kind], match[kind]), match.start(kind)) for kind, match in found]
+        tokens = [
+            _Token(kind, _SAME_SIGNS.get(match[kind], match[kind]), match.start(kind))
+            for kind, match in found
+        ]
         self.tokens = [_Token("end", "", len(text)), *reversed(tokens)]
 
     @property
@@ -95,7 +104,10 @@ class _Parser:
         position = (token or self.next).position
         start = max(0, position - 30)
         excerpt = re.sub(r"\s", " ", self.text[start : position + 30])
-        raise InputError(f"{problem} at character {position + 1} of the formula\n  {excerpt}\n  {' ' * (position - start)}^")
+        raise InputError(
+            f"{problem} at character {position + 1} of the formula\n"
+            f"  {excerpt}\n  {' ' * (position - start)}^"
+        )
 
     def expect(self, sign: str) -> None:
         if not self.take(sign):
@@ -176,6 +188,11 @@ class _Parser:
         elif _VARIABLE.fullmatch(token.text) and not (name in "fgh" and self.next.text == "("):
             self.postfix.append(token.text)
         elif self.next.text == "(":
-            self.fail(f"unknown function {token.text!r} (known: {', '.join([*FUNCTIONS, *PAIR_FUNCTIONS])})", token)
+            self.fail(
+                f"unknown function {token.text!r} (known: {', '.join([*FUNCTIONS, *PAIR_FUNCTIONS])})", token
+            )
         else:
-            self.fail(f"unknown name {token.text!r} (a variable is one letter, with any digits; write x*y for a product)", token)
+            self.fail(
+                f"unknown name {token.text!r} (a variable is one letter and any digits; a product is x*y)",
+                token,
+            )

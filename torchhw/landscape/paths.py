@@ -62,7 +62,9 @@ def trace(
         name: (kind, settings_of(kind, lr.get(name, surface.lr) if isinstance(lr, Mapping) else lr, own))
         for name, (kind, own) in chosen(optimizers, options).items()
     }
-    return Trace(surface, {name: _follow(surface, *plan, steps, place, name, callback) for name, plan in plans.items()})
+    return Trace(
+        surface, {name: _follow(surface, *plan, steps, place, name, callback) for name, plan in plans.items()}
+    )
 
 
 def _follow(
@@ -86,7 +88,9 @@ def _follow(
         if not rows[k, :2].isfinite().all():
             break
         taken = k
-        rates = {f"effective_lr/{v}": r for v, r in zip(surface.variables[:8], rows[k, 3].tolist())} if k else {}
+        rates = (
+            {f"effective_lr/{v}": r for v, r in zip(surface.variables[:8], rows[k, 3].tolist())} if k else {}
+        )
         callback(Progress(name, k, steps, {"loss": float(value), **rates}))
         moved, states = apply_rule(kind, x, gradient, states, k + 1, settings)
         known = kind.effective_lr(*states, k=k + 1, **settings)
@@ -107,6 +111,6 @@ def _follow(
 
 
 def _running_away(values: torch.Tensor) -> bool:
-    """Whether the value has risen faster and faster through the second half of the run, to above its start."""
+    """Whether the value has risen ever faster through the second half of the run, to above its start."""
     rises = values[-max(3, len(values) // 2) :].diff()
     return len(rises) > 1 and bool(values[-1] > values[0] and (rises > 0).all() and (rises.diff() > 0).all())

@@ -14,7 +14,9 @@ Optimizers = OptimizerLike | Iterable[OptimizerLike] | None
 _BLOWN_UP = 1e6
 
 
-def chosen(optimizers: Optimizers, options: Mapping[str, Any]) -> dict[str, tuple[type[RuleOptimizer], dict[str, Any]]]:
+def chosen(
+    optimizers: Optimizers, options: Mapping[str, Any]
+) -> dict[str, tuple[type[RuleOptimizer], dict[str, Any]]]:
     """Each optimizer by name, by default all five, with those of `options` that its rule takes."""
     listed = [optimizers] if isinstance(optimizers, (str, type)) else optimizers or OPTIMIZERS
     kinds = {kind: signature_of(kind.rule).hyperparameters for kind in map(optimizer_class, listed)}
@@ -41,4 +43,4 @@ def apply_rule(
 def blown_up(values: Tensor, first_value: Tensor, first_gradient: Tensor) -> Tensor:
     """Whether a value is not finite, or a million times the size of the function near the start."""
     size = first_value.abs() + first_gradient.norm() + 1e-300
-    return ~(values.abs() <= _BLOWN_UP * size)
+    return ~values.abs().le(_BLOWN_UP * size)

@@ -40,7 +40,9 @@ class Surface:
                 formula = Formula.parse(title)
             except InputError as error:
                 if title.isalpha():
-                    raise InputError(f"unknown name {title!r}; give a formula, or one of {', '.join(NAMED)}") from error
+                    raise InputError(
+                        f"unknown name {title!r}; give a formula, or one of {', '.join(NAMED)}"
+                    ) from error
                 raise
             variables, on_points = formula.variables, lambda points: formula(*points.unbind())
         else:
@@ -55,7 +57,9 @@ class Surface:
         surface = cls(title, variables, point, lr, on_points)
         value, gradient = surface.value_and_gradient(surface.starts(1))
         if not (all(map(math.isfinite, point)) and value.isfinite().all() and gradient.isfinite().all()):
-            raise InputError(f"the function or its gradient is not finite at the start {point}; choose another")
+            raise InputError(
+                f"the function or its gradient is not finite at the start {point}; choose another"
+            )
         return surface
 
     def starts(self, count: int, device: torch.device | None = None) -> Tensor:
@@ -66,7 +70,9 @@ class Surface:
             points = points.detach().requires_grad_()
             values = self.function(points)
             if not values.requires_grad:
-                raise InputError("the function has no gradient: build its value from its arguments with torch")
+                raise InputError(
+                    "the function has no gradient: build its value from its arguments with torch"
+                )
             (gradients,) = torch.autograd.grad(values.sum(), points)
         return values.detach(), gradients
 
@@ -76,7 +82,9 @@ class Surface:
         if len(start) > 200:
             return None
         probes = torch.randn(len(start), 64, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-        moves = torch.column_stack([torch.eye(len(start)), probes * torch.logspace(-2, 4, 64) * (1 + start.abs())])
+        moves = torch.column_stack(
+            [torch.eye(len(start)), probes * torch.logspace(-2, 4, 64) * (1 + start.abs())]
+        )
         changes = self.value_and_gradient(start + moves)[1] - self.value_and_gradient(start)[1]
         hessian = changes[:, : len(start)]
         if not ((changes - hessian @ moves).norm(dim=0) <= 1e-8 * hessian.norm() * moves.norm(dim=0)).all():
@@ -102,7 +110,7 @@ def _python_function(
     def on_points(points: Tensor) -> Tensor:
         if points.shape[1] > 1:
             try:
-                return torch.vmap(at, in_dims=1)(points)  # type: ignore[no-any-return]
+                return torch.vmap(at, in_dims=1)(points)
             except RuntimeError:
                 pass  # it branches on a value, so it has to see the points one by one
         return torch.stack([at(point) for point in points.T])

@@ -41,7 +41,9 @@ class Map:
         names = ["lr", *([self.coefficient] if self.coefficient else []), "steps"]
         if np.isnan(self.steps).all():
             return dict.fromkeys(names)
-        row, column = np.unravel_index(np.lexsort((self.residuals.ravel(), self.steps.ravel()))[0], self.steps.shape)
+        row, column = np.unravel_index(
+            np.lexsort((self.residuals.ravel(), self.steps.ravel()))[0], self.steps.shape
+        )
         coefficient = [float(self.coefficients[row])] if self.coefficient else []
         return dict(zip(names, [float(self.lrs[column]), *coefficient, int(self.steps[row, column])]))
 
@@ -91,7 +93,9 @@ def sweep(
     if (numbers := len(rates) * len(fractions) * len(surface.start)) > MAX_NUMBERS:
         raise InputError(f"the runs hold {numbers:,} coordinates; the limit is {MAX_NUMBERS:,}")
     if not surface.value_and_gradient(surface.starts(1))[1].any():
-        raise InputError(f"the gradient is 0 at the start {surface.start}, so no run would move; choose another")
+        raise InputError(
+            f"the gradient is 0 at the start {surface.start}, so no run would move; choose another"
+        )
 
     curvatures, maps = surface.curvatures(), {}
     for name, (kind, own) in chosen(optimizers, options).items():

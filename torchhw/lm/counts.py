@@ -80,11 +80,15 @@ class Counts:
             shorter, older, _, rows = distinct_pairs(rows, tokens, size)
             distinct = torch.column_stack([older, distinct[shorter]])
         rows, outcomes, times, merged = distinct_pairs(rows, outcomes, size)
-        return cls(distinct, rows, outcomes, times.double() if weights is None else merged.bincount(weights), size)
+        return cls(
+            distinct, rows, outcomes, times.double() if weights is None else merged.bincount(weights), size
+        )
 
     def given(self, columns: list[int]) -> "Counts":
         """The counts that remain when only these columns of the contexts are known."""
-        return self._merged(self.contexts[:, columns][self.rows], self.outcomes, self.weights, self.vocab_size)
+        return self._merged(
+            self.contexts[:, columns][self.rows], self.outcomes, self.weights, self.vocab_size
+        )
 
     @property
     def context_totals(self) -> Tensor:

@@ -75,7 +75,9 @@ class LinearLM(nn.Linear):
                 f"a float input is ψ and must have shape (..., {self.in_features}); got "
                 f"{tuple(input.shape)}. Token ids must be integers"
             )
-        finite = self.weight.clamp(min=torch.finfo(self.weight.dtype).min)  # θ* may hold -inf; 0 × -inf is NaN
+        finite = self.weight.clamp(
+            min=torch.finfo(self.weight.dtype).min
+        )  # θ* may hold -inf; 0 × -inf is NaN
         return nn.functional.linear(input, finite, self.bias)
 
     def _gather(self, indices: list[Tensor]) -> Tensor:

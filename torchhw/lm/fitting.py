@@ -1,13 +1,14 @@
 """Training a model that is meant for new text."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from torchhw.errors import InputError, require_count, require_non_negative
 from torchhw.hardware import Ranks, resolve_device
+from torchhw.lm.calibration import Calibration
 from torchhw.lm.dense import LinearLM
 from torchhw.lm.language_model import LanguageModel
 from torchhw.lm.penalty import PenalisedAdam, penalties
@@ -17,14 +18,8 @@ from torchhw.lm.training import descend, require_finite_loss
 from torchhw.optim import Adam, RuleOptimizer
 from torchhw.progress import Callback, Progress, silent
 
-
-class _Recipe(NamedTuple):
-    steps: int
-    lr: float
-    total_decay: float  # the last step size is lr * exp(-total_decay)
-
-
-_SPARSE, _DENSE = _Recipe(36, 1.0, 1.8), _Recipe(150, 0.5, 4.0)
+_FEWEST_STEPS, _MOST_STEPS = 40, 150
+_WEIGHT_UPDATES = 60_000_000  # a small model can afford more steps, and characters need them
 _DENSE_VARIANCE = 4.0  # of the Gaussian prior on a dense model's weights
 _VALIDATIONS = 9
 
@@ -56,20 +51,20 @@ def fit(
     if valid and valid.vocabulary != corpus.vocabulary:
         raise InputError("valid must be read with the vocabulary of corpus.with_unknown()")
     size, events = len(corpus.vocabulary), len(corpus)
-    frequencies = np.bincount(corpus.ids, minlength=size)
 
-    recipe = _DENSE if dense else _SPARSE
-    steps, lr = recipe.steps if steps is None else steps, recipe.lr if lr is None else lr
-    require_count("steps", steps, 0)
+    lr = (0.5 if dense else 1.0) if lr is None else lr
     # eps is a twentieth of one event's share of the gradient, whatever the length of the text.
-    settings: dict[str, Any] = {"lr": lr, "betas": (0.65, 0.88), "eps": 0.05 / events, "backend": backend}
+    settings: dict[str, Any] = {"lr": lr, "betas": (0.7, 0.88), "eps": 0.05 / events, "backend": backend}
     model: LinearLM | SparseLM
     optimizer: RuleOptimizer
     if dense:
         model = LinearLM(size, features or "outer", context, bias=True, device=place)
-        model.bias.data.copy_(torch.from_numpy(frequencies / events).log().clamp(min=NEVER))
+        model.bias.data.copy_(
+            torch.from_numpy(np.bincount(corpus.ids, minlength=size) / events).log().clamp(min=NEVER)
+        )
         penalised = {"params": model.weight, "weight_decay": penalty / (_DENSE_VARIANCE * events)}
-        optimizer = Adam([penalised, {"params": model.bias}], **settings)
+        groups: list[dict[str, Any]] = [penalised, {"params": model.bias}]
+        optimizer = Adam(groups, **settings)
         loss_of = model.objective(corpus, ranks)
     else:
         model = SparseLM(corpus, features or "all", context).to(place)
@@ -77,38 +72,34 @@ def fit(
         optimizer.state[model.weight].update(penalties(model, penalty / events))
         loss_of = model.objective(corpus, ranks, backend)
 
-    @torch.no_grad()
-    def set_unknown(usable: bool) -> None:
-        """An unknown word is as likely as all the words seen once together: Good and Turing's estimate."""
-        if added_unknown:
-            known, once = model.bias[:-1], torch.from_numpy(frequencies[:-1] == 1)
-            estimate = known[once].logsumexp(0) if once.any() else known.min() - math.log(2 * frequencies[:-1].min())
-            model.bias[-1] = estimate if usable else NEVER
-
+    if steps is None:
+        steps = _MOST_STEPS if dense else min(max(_WEIGHT_UPDATES // model.weight.numel(), _FEWEST_STEPS), _MOST_STEPS)
+    require_count("steps", steps, 0)
+    decay = math.log(max(1, steps / 6)) / max(1, steps)  # the last step size is lr * 6 / steps
+    calibrate, bias = Calibration(corpus, added_unknown), model.bias.detach()
     best_loss, best_state = math.inf, None
 
-    def report(step: int, loss: float) -> None:
+    def validate(step: int) -> None:
         nonlocal best_loss, best_state
-        callback(Progress("training", step, steps, {"loss": loss}))
-        if valid and (step == steps or step % math.ceil(steps / _VALIDATIONS) == 0):
-            set_unknown(usable=True)
-            valid_loss = -float(model.log_probabilities(valid).mean())
-            if valid_loss < best_loss:
-                best_loss, best_state = valid_loss, {k: x.clone() for k, x in model.state_dict().items()}
-            set_unknown(usable=False)
-            callback(Progress("validation", step, steps, {"loss": valid_loss}))
+        if not valid:
+            return
+        trained = bias.clone()
+        bias.copy_(calibrate(trained))
+        loss = -float(model.log_probabilities(valid).mean())
+        bias.copy_(trained)
+        if loss < best_loss:
+            best_loss, best_state = loss, {name: x.clone() for name, x in model.state_dict().items()}
+        callback(Progress("validation", step, steps, {"loss": loss}))
 
-    for step, loss in descend(loss_of, optimizer, recipe.total_decay / max(1, steps), steps):
-        report(step, loss)
+    for step, loss in descend(loss_of, optimizer, decay, steps):
+        callback(Progress("training", step, steps, {"loss": loss}))
+        if step % math.ceil(steps / _VALIDATIONS) == 0:
+            validate(step)
     optimizer.zero_grad()
-    if valid:
-        with torch.no_grad():
-            report(steps, float(loss_of()))
+    validate(steps)
     if best_state:
         model.load_state_dict(best_state)
-    set_unknown(usable=True)
-    with torch.no_grad():
-        loss = require_finite_loss(float(loss_of()), lr)
-    if not valid:
-        callback(Progress("training", steps, steps, {"loss": loss}))
+    bias.copy_(calibrate(bias))
+    loss = require_finite_loss(loss_of().item(), lr)
+    callback(Progress("training", steps, steps, {"loss": loss}))
     return LanguageModel(model, corpus.vocabulary, added_unknown, loss)

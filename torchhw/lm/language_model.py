@@ -39,7 +39,9 @@ class LanguageModel:
 
     def __post_init__(self) -> None:
         if len(self.vocabulary) != self.module.vocab_size:
-            raise InputError(f"the vocabulary has {len(self.vocabulary)} tokens, and the model {self.module.vocab_size}")
+            raise InputError(
+                f"the vocabulary has {len(self.vocabulary)} tokens, and the model {self.module.vocab_size}"
+            )
 
     def evaluate(self, text: str | Corpus) -> Evaluation:
         """Score a string, or a corpus read with this model's vocabulary."""
@@ -51,8 +53,14 @@ class LanguageModel:
         ends = np.flatnonzero(corpus.ids == 0) + 1
         with np.errstate(over="ignore"):
             perplexities = np.exp([-scores.mean(), -known.mean()]).tolist()
-        by_line = (corpus.line_numbers, np.diff(ends, prepend=0), np.add.reduceat(scores, np.append(0, ends[:-1])))
-        return Evaluation(len(scores), len(scores) - len(known), -float(scores.mean()), *perplexities, *by_line)  # type: ignore[call-arg]
+        by_line = (
+            corpus.line_numbers,
+            np.diff(ends, prepend=0),
+            np.add.reduceat(scores, np.append(0, ends[:-1])),
+        )
+        return Evaluation(
+            len(scores), len(scores) - len(known), -float(scores.mean()), *perplexities, *by_line
+        )  # type: ignore[call-arg]
 
     def _context(self, prompt: str) -> tuple[list[str], Tensor]:
         if "\n" in prompt or "\r" in prompt:
@@ -102,7 +110,9 @@ class LanguageModel:
                     lines[line].append(self.vocabulary.tokens[token])
         return [self.vocabulary.join(line) for line in lines]
 
-    def _draw(self, contexts: Tensor, temperature: float, top_k: int | None, random: np.random.Generator) -> Tensor:
+    def _draw(
+        self, contexts: Tensor, temperature: float, top_k: int | None, random: np.random.Generator
+    ) -> Tensor:
         logits = self._logits(contexts)
         if self.added_unknown:
             logits[:, -1] = -math.inf
@@ -112,7 +122,9 @@ class LanguageModel:
         if top_k is not None and top_k < logits.shape[1]:
             logits, candidates = logits.topk(top_k)
         ends = logits.sub_(logits.amax(1, keepdim=True)).div_(temperature).exp_().cumsum_(1)
-        picks = torch.searchsorted(ends, torch.from_numpy(random.random((len(ends), 1))) * ends[:, -1:], right=True)
+        picks = torch.searchsorted(
+            ends, torch.from_numpy(random.random((len(ends), 1))) * ends[:, -1:], right=True
+        )
         return (picks if candidates is None else candidates.gather(1, picks))[:, 0]
 
     def save(self, path: PathLike) -> None:
@@ -144,6 +156,8 @@ class LanguageModel:
                 module = LinearLM(len(tokens), *shape, bias="bias" in arrays)
             if not all(array.dtype.kind == "f" and array.max() < math.inf for array in arrays.values()):
                 raise ValueError("its weights are not all numbers")
-            module.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()}, assign=True)
+            module.load_state_dict(
+                {name: torch.from_numpy(array) for name, array in arrays.items()}, assign=True
+            )
             vocabulary = Vocabulary(tokens, settings["unit"])
             return cls(module, vocabulary, settings["added_unknown"], settings["training_loss"])

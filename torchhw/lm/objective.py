@@ -69,7 +69,7 @@ class Objective:
 
     def __call__(self, weights: Tensor, backend: str) -> Tensor:
         compute = self.with_kernels if weights.is_cpu and backend == "auto" else self.with_tensors
-        return _Loss.apply(weights, compute)  # type: ignore[no-any-return]
+        return _Loss.apply(weights, compute)  # type: ignore[no-any-return, no-untyped-call]
 
     @cached_property
     def _scratch(self) -> tuple[softmax.Sums, softmax.Slopes, np.ndarray]:
@@ -107,7 +107,9 @@ class Objective:
         """The same on any device, with the gradient from autograd."""
         if self._on_device is None or self._on_device.device != weights.device:
             pieces = [piece for pieces in self.pieces_by_thread for piece in pieces]
-            self._on_device = TensorLoss(self.trie, self.links, self.tally, pieces, self.ranks, weights.device)
+            self._on_device = TensorLoss(
+                self.trie, self.links, self.tally, pieces, self.ranks, weights.device
+            )
         with torch.enable_grad():
             wide = weights.double().detach().requires_grad_()
             loss = self._on_device(wide)
@@ -115,7 +117,6 @@ class Objective:
         loss = loss.detach()
         self.ranks.add_up(loss, gradient)
         return loss, gradient.to(weights.dtype)
-
 
 
 class _Loss(torch.autograd.Function):

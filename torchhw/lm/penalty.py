@@ -4,7 +4,7 @@ At the optimum a pair's expected count is its count less the penalty's slope, so
 Kneser-Ney's discount. Rounding off |θ| at s lets Adam settle in a few dozen steps.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,18 +14,86 @@ from torchhw.lm.sparse import SparseLM
 from torchhw.optim import RuleOptimizer, rules
 from torchhw.optim.rules import Updated
 
-SMOOTHING = 0.2
+SMOOTHING = 0.55
+_LEAST_RARITY = 0.2
+
+
+class _Law(NamedTuple):
+    """A strength is `factor` times five counts, each raised to the power given here."""
+
+    factor: float
+    pair: float  # of the (feature, outcome) pair
+    context: float  # of the feature
+    kinds: float  # of distinct outcomes seen with the feature
+    word: float  # of the outcome
+    rarity: float  # n1 / (n1 + 2 n2), from the pairs of this order seen once and twice
+
+
+# Rows: the token before last, the last token, and the last two, three, and four or more together.
+# They come from a coordinate search on held-out text; docs/sparse-model.md says which.
+_LAWS = {
+    "discount": (
+        _Law(0.110, -0.125, -0.36, 0.60, 0.25, 1.9),
+        _Law(0.026, -0.125, -0.36, 0.60, 0.25, 1.9),
+        _Law(0.450, 0.0, -0.41, 0.65, 0.09, 1.9),
+        _Law(0.450, 0.0, -0.41, 0.65, 0.09, 1.9),
+        _Law(0.320, 0.0, -0.41, 0.65, 0.09, 1.9),
+    ),
+    "precision": (
+        _Law(0.095, -0.15, 0.075, 0.0, 0.09, -0.7),
+        _Law(0.060, -0.15, 0.075, 0.0, 0.09, -0.7),
+        _Law(0.150, -0.175, 0.075, 0.0, 0.075, -0.7),
+        _Law(0.100, -0.175, 0.075, 0.0, 0.075, -0.7),
+        _Law(0.100, -0.175, 0.075, 0.0, 0.075, -0.7),
+    ),
+}
 
 
 class PenalisedAdam(RuleOptimizer):
     """Adam on the loss plus the penalty, in one pass. Each weight's λ and κ ride along as state."""
 
     @staticmethod
-    def rule(x: Tensor, g: Tensor, m: Tensor, v: Tensor, discount: Tensor, precision: Tensor, *, k: int, lr: float, betas: Any, eps: float) -> Updated:
+    def rule(
+        x: Tensor,
+        g: Tensor,
+        m: Tensor,
+        v: Tensor,
+        discount: Tensor,
+        precision: Tensor,
+        *,
+        k: int,
+        lr: float,
+        betas: Any,
+        eps: float,
+    ) -> Updated:
         g = g + x * (discount / torch.sqrt(x**2 + SMOOTHING**2) + precision)
         return *rules.adam(x, g, m, v, k=k, lr=lr, betas=betas, eps=eps), discount, precision
 
 
 def penalties(model: SparseLM, scale: float) -> dict[str, Tensor]:
-    w = model.weight.detach()
-    return {"discount": torch.full_like(w, 0.4 * scale).index_fill_(0, torch.arange(model.vocab_size), 0), "precision": torch.full_like(w, 0.3 * scale).index_fill_(0, torch.arange(model.vocab_size), 0)}
+    """Each weight's λ and κ, times `scale`: `PenalisedAdam`'s state. The bias has none."""
+    assert model.tally, "only a model built from a corpus has counts"
+    trie, size = model.trie, model.vocab_size
+    outcomes, owners, counts, node_counts = (
+        torch.from_numpy(array.view(np.int32)) for array in (trie.outcomes, model.links.nodes, *model.tally)
+    )
+    log_words = counts[:size].clamp(min=1).log()
+    strengths = {name: torch.from_numpy(np.zeros(len(counts), np.float32)) for name in _LAWS}
+    for level, (first, last) in enumerate([(1, 1 + size), *trie.levels().tolist()]):
+        entries = slice(*trie.entry_starts[[first, last]].tolist())
+        once, twice = (int((counts[entries] == times).count_nonzero()) for times in (1, 2))
+        rarity = max(once / max(1, once + 2 * twice), _LEAST_RARITY)
+        log_counts, log_contexts = counts[entries].log(), node_counts[first:last].log()
+        log_kinds = torch.from_numpy(np.diff(trie.entry_starts[first : last + 1]).view(np.int32)).log()
+        # A model of one block is penalised as pairs are, but less: no other block shares its work.
+        row, alone = (2, 0.5) if len(model.feature_map.blocks) == 1 else (min(level, 4), 1.0)
+        for name, laws in _LAWS.items():
+            law = laws[row]
+            by_node = law.context * log_contexts + law.kinds * log_kinds
+            logs = strengths[name][entries]
+            torch.index_select(by_node, 0, owners[entries] - first, out=logs)
+            logs.add_(log_counts, alpha=law.pair).add_(
+                log_words.index_select(0, outcomes[entries]), alpha=law.word
+            )
+            logs.exp_().mul_(scale * alone * law.factor * rarity**law.rarity)
+    return {name: strength.to(model.weight.device) for name, strength in strengths.items()}

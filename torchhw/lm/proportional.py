@@ -35,7 +35,9 @@ def fit_concat(counts: Counts) -> ConcatFit:
     # Position 0 stays unused, as `overlap` asks.
     observed = np.append(0.0, merged.bincount(counts.weights.repeat(2) / counts.weights.sum()).numpy())
     starts = starts_of(features.numpy(), 2 * size, first=1)
-    terms = overlap(starts, np.append(0, outcomes.numpy()).astype(Index), last.numpy(), size + before.numpy(), size)
+    terms = overlap(
+        starts, np.append(0, outcomes.numpy()).astype(Index), last.numpy(), size + before.numpy(), size
+    )
     shares = (counts.context_totals / counts.weights.sum()).numpy()
 
     halves = (slice(1, int(starts[size])), slice(int(starts[size]), len(observed)))
@@ -45,7 +47,10 @@ def fit_concat(counts: Counts) -> ConcatFit:
     converged = False
     for _ in range(min(MAX_SWEEPS, max(5, _TERM_VISITS // (2 * len(terms.left))))):
         misplaced = 0.0
-        for half, scaled, other in ((halves[1], terms.right, terms.left), (halves[0], terms.left, terms.right)):
+        for half, scaled, other in (
+            (halves[1], terms.right, terms.left),
+            (halves[0], terms.left, terms.right),
+        ):
             expected = np.zeros(len(factors))
             _expect(terms.starts, scaled, other, factors, shares, totals, expected)
             misplaced += np.abs(expected[half] - observed[half]).sum()

@@ -19,7 +19,7 @@ def starts_of(rows: np.ndarray, row_count: int, first: int = 0) -> np.ndarray:
 
 
 @helper
-def find(starts: np.ndarray, values: np.ndarray, row: int, value: int) -> int:
+def find(starts: np.ndarray, values: np.ndarray, row: int | np.int64, value: int) -> int:
     """The position of `value` in a row, or 0. Position 0 belongs to a row that is never searched."""
     low = np.uint64(starts[row])
     size = np.uint64(starts[row + 1]) - low
@@ -40,7 +40,9 @@ class Overlap(NamedTuple):
     right: np.ndarray
 
 
-def overlap(starts: np.ndarray, values: np.ndarray, left: np.ndarray, right: np.ndarray, size: int) -> Overlap:
+def overlap(
+    starts: np.ndarray, values: np.ndarray, left: np.ndarray, right: np.ndarray, size: int
+) -> Overlap:
     """The values below `size` that rows `left[p]` and `right[p]` share. Fastest with equal lefts adjacent."""
     left, right = left.astype(np.int64), right.astype(np.int64)
     most = int(np.minimum(starts[left + 1] - starts[left], starts[right + 1] - starts[right]).sum())

@@ -27,8 +27,8 @@ class Scorer:
 
     def __call__(self, corpus: Corpus) -> np.ndarray:
         history = corpus.history(max(2, self.depth))
-        keys = torch.from_numpy(history[0].astype(np.int64) * self.trie.vocab_size + history[1])
-        keys, order = (tensor.numpy() for tensor in keys.sort())  # neighbours then read the same rows
+        pairs = torch.from_numpy(history[0].astype(np.int64) * self.trie.vocab_size + history[1])
+        keys, order = (tensor.numpy() for tensor in pairs.sort())  # neighbours then read the same rows
         scores = np.empty(len(corpus))
         starts = range(0, len(corpus), _EVENTS_AT_ONCE)
         threads = min(thread_count(), len(starts))

@@ -65,7 +65,9 @@ def forward_shared(trie: Trie, factors: np.ndarray, sums: Sums) -> None:
 
 
 @kernel
-def forward(trie: Trie, links: Links, levels: np.ndarray, cross: Overlap, factors: np.ndarray, sums: Sums) -> None:
+def forward(
+    trie: Trie, links: Links, levels: np.ndarray, cross: Overlap, factors: np.ndarray, sums: Sums
+) -> None:
     """Masses and totals of the nodes in `levels`. With NO_OVERLAP, totals lack their cross terms."""
     _, tokens, entry_starts, _ = trie
     node_parents, nodes, parents, skips = links
@@ -162,7 +164,7 @@ def backward(
                 passed[parent] += added
             if level == 1 and skips[entry]:
                 shared[skips[entry]] += added
-    return loss
+    return float(loss)
 
 
 @kernel

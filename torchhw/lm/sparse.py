@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torchhw.errors import InputError
 from torchhw.hardware import ALONE, Ranks
 from torchhw.lm.dense import LOGITS_AT_ONCE, LinearLM
-from torchhw.lm.features import FeatureMap
+from torchhw.lm.features import Block, FeatureMap
 from torchhw.lm.objective import Objective
 from torchhw.lm.scoring import Scorer
 from torchhw.lm.text import Corpus
@@ -89,7 +88,9 @@ class SparseLM(nn.Module):
 
     def _loss_from_logits(self, corpus: Corpus) -> Tensor:
         size = max(1, LOGITS_AT_ONCE // self.vocab_size)
-        contexts, outcomes = (tensor.to(self.weight.device).split(size) for tensor in corpus.examples(self.context))
+        contexts, outcomes = (
+            tensor.to(self.weight.device).split(size) for tensor in corpus.examples(self.context)
+        )
         parts = [nn.functional.cross_entropy(self(x), y, reduction="sum") for x, y in zip(contexts, outcomes)]
         return torch.stack(parts).sum() / len(corpus)
 
@@ -108,7 +109,7 @@ class SparseLM(nn.Module):
         size, trie = self.vocab_size, self.trie
         dense = LinearLM(size, self.features, self.context, True, self.weight.device, self.weight.dtype)
         dense.bias.copy_(self.bias)
-        nodes_of_block = {(1,): np.arange(1, 1 + size)}
+        nodes_of_block: dict[Block, np.ndarray] = {(1,): np.arange(1, 1 + size)}
         index = trie.tokens.astype(np.int64)  # each node's place in its block
         for level, (start, stop) in enumerate(trie.levels()):
             index[start:stop] += size * index[self.links.node_parents[start:stop]]

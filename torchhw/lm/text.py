@@ -124,4 +124,6 @@ def _number_by_frequency(tokens: Iterator[str], unit: str) -> tuple[np.ndarray, 
     ids = np.fromiter(map(first_seen.__getitem__, tokens), np.int32)
     order = np.append(0, 1 + np.argsort(-np.bincount(ids)[1:], kind="stable"))
     spellings = list(first_seen)
-    return np.argsort(order).astype(np.int32)[ids], Vocabulary(tuple(spellings[i] for i in order.tolist()), unit)
+    return np.argsort(order).astype(np.int32)[ids], Vocabulary(
+        tuple(spellings[i] for i in order.tolist()), unit
+    )

@@ -20,7 +20,9 @@ from torchhw.progress import Callback, Progress, silent
 _ADAM = {"betas": (0.9, 0.95), "eps": 1e-10}
 
 
-def descend(loss_of: Callable[[], Tensor], optimizer: torch.optim.Optimizer, decay: float, steps: int) -> Iterator[tuple[int, float]]:
+def descend(
+    loss_of: Callable[[], Tensor], optimizer: torch.optim.Optimizer, decay: float, steps: int
+) -> Iterator[tuple[int, float]]:
     """Yield (steps taken, loss) before each step."""
     lr = optimizer.param_groups[0]["lr"]
     schedule = ExponentialDecay(optimizer, decay)
@@ -62,7 +64,7 @@ def train(
     require_count("steps", steps, 0)
     ranks, counts = Ranks.of(distributed), Counts.of(source, model.context)
     kind = optimizer_class(optimizer)
-    options = dict(_ADAM if kind is Adam else {}, **(optimizer_options or {}))
+    options: dict[str, Any] = dict(_ADAM if kind is Adam else {}, **(optimizer_options or {}))
     if batch_size is None:
         loss_of = model.objective(counts, ranks)
     else:
@@ -76,7 +78,9 @@ def train(
     return loss
 
 
-def _sampler(model: LinearLM, counts: Counts, batch_size: int, seed: int, ranks: Ranks) -> Callable[[], Tensor]:
+def _sampler(
+    model: LinearLM, counts: Counts, batch_size: int, seed: int, ranks: Ranks
+) -> Callable[[], Tensor]:
     require_count("batch_size", batch_size, 1, 2**24)
     if counts.vocab_size != model.vocab_size:
         raise InputError(f"the source has {counts.vocab_size} tokens, and the model {model.vocab_size}")
@@ -86,7 +90,9 @@ def _sampler(model: LinearLM, counts: Counts, batch_size: int, seed: int, ranks:
     def batch_loss() -> Tensor:
         draws = torch.rand(batch_size, generator=random, dtype=torch.float64)[ranks.share(batch_size)]
         cells = torch.searchsorted(ends, draws * ends[-1])
-        contexts, outcomes = (x.to(model.weight.device) for x in (counts.contexts[counts.rows[cells]], counts.outcomes[cells]))
+        contexts, outcomes = (
+            x.to(model.weight.device) for x in (counts.contexts[counts.rows[cells]], counts.outcomes[cells])
+        )
         return nn.functional.cross_entropy(model(contexts), outcomes, reduction="sum") / batch_size
 
     return batch_loss

@@ -6,6 +6,7 @@ follow level by level. An *entry* is a node and an outcome seen there, and has o
 the empty context's: the bias. The entries before the first level's are *shared* by the whole tree.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -84,7 +85,9 @@ def build_trie(corpus: Corpus, features: FeatureMap) -> tuple[Trie, Tally]:
     def running(first: int, lengths: list[np.ndarray]) -> np.ndarray:
         return np.concatenate([np.array([first], Index), *lengths]).cumsum(dtype=Index)
 
-    trie = Trie(running(1 + 2 * size, children), np.concatenate(tokens), running(0, rows), np.concatenate(outcomes))
+    trie = Trie(
+        running(1 + 2 * size, children), np.concatenate(tokens), running(0, rows), np.concatenate(outcomes)
+    )
     return trie, Tally(np.concatenate(entry_counts), np.concatenate(node_counts))
 
 
@@ -97,7 +100,10 @@ def check_trie(trie: Trie, features: FeatureMap) -> None:
     size, nodes = features.vocab_size, len(trie.tokens)
     if any(array.dtype != Index or array.ndim != 1 for array in trie):
         raise ValueError("its tree has arrays of the wrong type")
-    for starts, values, first in ((trie.child_starts, trie.tokens, 1 + 2 * size), (trie.entry_starts, trie.outcomes, 0)):
+    for starts, values, first in (
+        (trie.child_starts, trie.tokens, 1 + 2 * size),
+        (trie.entry_starts, trie.outcomes, 0),
+    ):
         spans = len(starts) == nodes + 1 and starts[0] == first and starts[-1] == len(values)
         if not spans or (starts[1:] < starts[:-1]).any() or values.max() >= size:
             raise ValueError("its tree points outside itself")
@@ -116,9 +122,15 @@ def check_trie(trie: Trie, features: FeatureMap) -> None:
 def link(trie: Trie) -> Links:
     size, nodes, entries = trie.vocab_size, len(trie.tokens), len(trie.outcomes)
     second_level_end = int(trie.child_starts[1 + 2 * size])
-    links = Links(*(np.zeros(n, Index) for n in (nodes, entries, entries, trie.entry_starts[second_level_end])))
+    links = Links(
+        *(np.zeros(n, Index) for n in (nodes, entries, entries, trie.entry_starts[second_level_end]))
+    )
+
+    def work(first: int, low: int, high: int) -> None:
+        _link(trie, links, first + low, first + high)
+
     for start, stop in [(1, 1 + size), *trie.levels().tolist()]:
-        over_ranges(lambda low, high, at=start: _link(trie, links, at + low, at + high), stop - start, 20_000)
+        over_ranges(partial(work, start), stop - start, 20_000)
     return links
 
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.autograd import profiler
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -198,7 +199,7 @@ class RuleOptimizer(Optimizer):
                     original.copy_(copy)
             torch.autograd.graph.increment_version(params)  # a shard's counter is not its DTensor's
 
-    _update_outside_graph = torch._disable_dynamo(_update)
+    _update_outside_graph = _disable_dynamo(_update)
 
     def _states(self, params: list[Tensor]) -> list[Any]:
         if not self._keys:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards  # type: ignore[attr-defined]
+from torch._C._dynamo.guards import TensorGuards
 
 from torchhw.optim.foreach import TensorBatch
 from torchhw.optim.program import Program

@@ -32,7 +32,7 @@ def signature_of(rule: Rule) -> Signature:
     named = {each.name: each.default for each in arguments if each.kind is each.KEYWORD_ONLY}
     if len(positional) < 2 or "lr" not in named:
         raise RuleError(
-            f"rule {rule.__name__} must take (x, g, any states, *, lr, any other hyperparameters); "
+            f"{rule.__qualname__} must take (x, g, any states, *, lr, any other hyperparameters); "
             "note the * before the hyperparameters"
         )
     counts_steps = named.pop("k", None) is not None
@@ -97,7 +97,7 @@ def _record(rule: Rule, lengths: tuple[int, ...], decay: bool, maximize: bool) -
         if len(results) != 1 + len(states) or not all(result.elementwise for result in results):
             raise RuleError(f"it must return the new {', '.join(['x', *signature.states])}, each elementwise")
     except TypeError as error:
-        raise RuleError(f"rule {rule.__name__} cannot be compiled: {error}") from error
+        raise RuleError(f"{rule.__qualname__} cannot be compiled: {error}") from error
     return Program(tensors, named.get("k"), tuple(numbers), _in_order(results), results)
 
 

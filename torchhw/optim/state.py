@@ -14,7 +14,17 @@ STEP = "step"
 _LARGE = 32_768  # elements: from here on torch uses threads
 
 # Options of torch's optimizers that change the rule, and those that only choose how torch runs it.
-_OTHER_RULES = ("amsgrad", "nesterov", "dampening", "momentum", "centered", "lr_decay", "betas", "gamma", "eps")
+_OTHER_RULES = (
+    "amsgrad",
+    "nesterov",
+    "dampening",
+    "momentum",
+    "centered",
+    "lr_decay",
+    "betas",
+    "gamma",
+    "eps",
+)
 _TORCH_ONLY = ("foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay", *_OTHER_RULES)
 
 
@@ -50,7 +60,9 @@ def _zeros(param: Tensor) -> Tensor:
     # numpy asks for huge pages, which speed up every step. And torch would fill a large tensor on its
     # threads, which hangs in a forked child.
     memory = torch.from_numpy(np.zeros(param.numel() * dtype.itemsize, np.uint8)).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(memory, 0, param.shape, torch.empty_like(param).stride())
+    return torch.empty(0, dtype=dtype, device="cpu").set_(
+        memory, 0, param.shape, torch.empty_like(param).stride()
+    )
 
 
 def adopt_group(saved: Mapping[str, Any], hyperparameters: Sequence[str], rule_name: str) -> dict[str, Any]:
@@ -62,4 +74,6 @@ def adopt_group(saved: Mapping[str, Any], hyperparameters: Sequence[str], rule_n
         foreign += [] if "weight_decay" in hyperparameters else ["decoupled_weight_decay"]
     if foreign:
         raise InputError(f"the checkpoint uses {', '.join(foreign)}, which {rule_name} does not have")
-    return {name: value for name, value in saved.items() if name in hyperparameters or name not in _TORCH_ONLY}
+    return {
+        name: value for name, value in saved.items() if name in hyperparameters or name not in _TORCH_ONLY
+    }

@@ -58,7 +58,7 @@ class Symbol:
     def __init__(self, name: str, operands: tuple["Symbol", ...] = (), elementwise: bool = False) -> None:
         self.name = name
         self.operands = operands
-        self.elementwise = elementwise or any(operand.elementwise for operand in operands)
+        self.elementwise: bool = elementwise or any(operand.elementwise for operand in operands)
 
     def __bool__(self) -> NoReturn:
         raise RuleError("it branches on a value (if, and, or, max, min); use torch.where or torch.maximum")

@@ -40,7 +40,9 @@ def as_inputs(X: Any, keep_float32: bool = False) -> np.ndarray:
 def as_examples(X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
     inputs, targets = as_inputs(X), as_array(y, "y")
     if targets.shape not in ((len(inputs),), (len(inputs), 1)):
-        raise InputError(f"y must have one value for each of X's {len(inputs)} rows; got shape {targets.shape}")
+        raise InputError(
+            f"y must have one value for each of X's {len(inputs)} rows; got shape {targets.shape}"
+        )
     if not len(inputs):
         raise InputError("there are no rows to fit")
     return inputs, np.ascontiguousarray(targets.reshape(-1))

@@ -34,7 +34,12 @@ class Settings(NamedTuple):
 
 
 def descend(
-    inputs: np.ndarray, targets: np.ndarray, exact: Solution, settings: Settings, descent: Descent, callback: Callback
+    inputs: np.ndarray,
+    targets: np.ndarray,
+    exact: Solution,
+    settings: Settings,
+    descent: Descent,
+    callback: Callback,
 ) -> Fit:
     """A fit whose weights are on `exact.basis`, and whose losses are in the targets' units."""
     require_cells(len(inputs), len(exact.kept))
@@ -54,7 +59,9 @@ def descend(
         callback(progress._replace(values={"loss": progress.values["loss"] * units}, optimum=optimum))
 
     if settings.lr is None:
-        fit = _in_rounds(problem, descent, _MOST_EPOCHS if settings.epochs is None else settings.epochs, report)
+        fit = _in_rounds(
+            problem, descent, _MOST_EPOCHS if settings.epochs is None else settings.epochs, report
+        )
     else:
         epochs = 100 if settings.epochs is None else settings.epochs
         fit = descent.run(problem, _start(problem), settings.lr, epochs, settings.decay, report)
@@ -99,7 +106,9 @@ def _in_rounds(problem: Problem, descent: Descent, most_epochs: int, report: Cal
         gap = float(whitened @ whitened) / 2  # what a Newton step expects to gain
         settled = bool(np.linalg.norm(inverse @ whitened) <= _NEGLIGIBLE_MOVE)
         # Without mini-batch noise, descent can go on until rounding stops it.
-        done = settled or (last_gap / 2 < gap <= loss * _ROUNDING_GAP if full_batch else gap <= loss * GAP_TOLERANCE)
+        done = settled or (
+            last_gap / 2 < gap <= loss * _ROUNDING_GAP if full_batch else gap <= loss * GAP_TOLERANCE
+        )
         if done or len(losses) > most_epochs or fraction < 1e-12:
             break
         if not full_batch and gap > last_gap / 2:

@@ -10,13 +10,17 @@ import pyarrow.compute as pc
 
 from torchhw.errors import InputError
 
-MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "nil", "?", "-", "--", "–", "—", ".", "\\n"})
+MISSING = frozenset(
+    {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "nil", "?", "-", "--", "–", "—", ".", "\\n"}
+)
 _GAPS = " \u00a0\u202f\u2009'’"  # between groups of digits
 _SYMBOLS = "$€£¥₹\u00a0\u202f "  # around a number
 
 
 def _pattern(decimal: str, thousands: str) -> str:
-    grouped = rf"[1-9]\d{{0,2}}(?:(?:[{thousands}{_GAPS}]\d{{3}})+|(?:[{thousands}]\d\d)+[{thousands}]\d{{3}})"
+    grouped = (
+        rf"[1-9]\d{{0,2}}(?:(?:[{thousands}{_GAPS}]\d{{3}})+|(?:[{thousands}]\d\d)+[{thousands}]\d{{3}})"
+    )
     digits = rf"(?:(?:\d+|{grouped})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+−]?\d+)?"
     body = rf"[{_SYMBOLS}]*{digits}[{_SYMBOLS}]*%?"
     return rf"^(?:[{_SYMBOLS}]*[-+−]?{body}|[{_SYMBOLS}]*\({body}\)|{body}-)$"

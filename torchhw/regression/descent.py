@@ -132,7 +132,9 @@ class Descent:
             return CompiledEpochs(*shared)
         return AutogradEpochs(*shared, self.device, self.ranks)
 
-    def run(self, problem: Problem, start: np.ndarray, lr: float, epochs: int, decay: float, callback: Callback) -> Fit:
+    def run(
+        self, problem: Problem, start: np.ndarray, lr: float, epochs: int, decay: float, callback: Callback
+    ) -> Fit:
         require_non_negative("lr", lr)
         require_non_negative("decay", decay)
         require_count("epochs", epochs, 0, MAX_EPOCHS)
@@ -164,9 +166,13 @@ class Descent:
         # The exp link curves most where it predicts most, which may be at the targets, not at the start.
         curvatures = problem.curvatures(start)
         if problem.exp:
-            curvatures = curvatures + (12 if problem.quartic else 2) * problem.targets ** (2 + 2 * problem.quartic)
+            curvatures = curvatures + (12 if problem.quartic else 2) * problem.targets ** (
+                2 + 2 * problem.quartic
+            )
         if not np.isfinite(curvatures).all() or not math.isfinite(problem.evaluate(start)[0]):
-            raise InputError("the loss overflows at the start; rescale the data, or use Regressor, which does")
+            raise InputError(
+                "the loss overflows at the start; rescale the data, or use Regressor, which does"
+            )
         largest = float(np.linalg.norm(problem.hessian_root(curvatures), 2)) ** 2
         stable = min(self.stable_step(problem, curvatures, largest), lr / 2)
         raise DivergenceError(

@@ -67,7 +67,9 @@ class Regressor:
             raise InputError(f"there are {len(names)} names for {inputs.shape[1]} columns")
         closed = self.loss == "squared" and self.link == "identity"
         if self.method == "exact" and not closed:
-            raise InputError("only the squared loss with the identity link has a closed form; use method auto")
+            raise InputError(
+                "only the squared loss with the identity link has a closed form; use method auto"
+            )
         exact = solve(inputs, targets, self.degree, self.fit_intercept, Ranks.of(self.distributed))
         if not exact.kept:
             raise InputError("there is nothing to fit: no intercept, and no input other than zeros")
@@ -101,7 +103,9 @@ class Regressor:
         if self.device != "cpu":
             resolve_device(self.device)
 
-    def _descend(self, inputs: np.ndarray, targets: np.ndarray, exact: Solution, method: str, callback: Callback) -> "Fit":
+    def _descend(
+        self, inputs: np.ndarray, targets: np.ndarray, exact: Solution, method: str, callback: Callback
+    ) -> "Fit":
         from torchhw.regression.automatic import Settings, descend
         from torchhw.regression.descent import Descent, batching_of, generator
 
@@ -110,7 +114,9 @@ class Regressor:
         batching = batching_of(len(inputs), size, True, generator(self.seed, ranks))
         shape = (self.loss == "quartic", self.link == "exp", self.fit_intercept)
         settings = Settings(*shape, self.lr, self.epochs, self.decay)
-        return descend(inputs, targets, exact, settings, Descent(batching, resolve_device(self.device), ranks), callback)
+        return descend(
+            inputs, targets, exact, settings, Descent(batching, resolve_device(self.device), ranks), callback
+        )
 
     def _adopt(self, basis: Basis, weights: np.ndarray, names: list[str] | None) -> None:
         # Predictions use the basis: raw powers of inputs far from zero would cancel.

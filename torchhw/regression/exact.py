@@ -32,7 +32,9 @@ def least_squares(X: Any, y: Any, intercept: bool = True) -> Any:
     return like(X, solution.basis.raw_weights(solution.weights))
 
 
-def solve(inputs: np.ndarray, targets: np.ndarray, degree: int, intercept: bool, ranks: Ranks = ALONE) -> Solution:
+def solve(
+    inputs: np.ndarray, targets: np.ndarray, degree: int, intercept: bool, ranks: Ranks = ALONE
+) -> Solution:
     basis = Basis.around(inputs, degree, centred=intercept)
     terms, rows = len(basis.terms), len(inputs)
     offset = Basis.around(targets[:, None], 1, centred=intercept).centres[0]

@@ -21,7 +21,9 @@ def polynomial_features(X: Any, degree: int) -> Any:
     inputs = np.ascontiguousarray(inputs if degree else inputs[:, :0])
     runs = product_runs(inputs.shape[1], degree).astype(np.uint32)
     features = np.empty((len(inputs), terms), inputs.dtype)
-    over_ranges(lambda low, high: _expand(inputs[low:high], runs, features[low:high]), len(inputs), 2**18 // terms)
+    over_ranges(
+        lambda low, high: _expand(inputs[low:high], runs, features[low:high]), len(inputs), 2**18 // terms
+    )
     return like(X, features)
 
 

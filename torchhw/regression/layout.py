@@ -105,7 +105,11 @@ def _find_separator(lines: list[str], keys: set[str]) -> str:
     if not plausible:
         return max("\t;|,", key=lambda separator: sum(separator in line for line in lines))
     # "1,5 2,5" splits at commas too, but only at spaces into numbers alone.
-    return SPACES if all_numbers(candidates[SPACES]) > 2 * all_numbers(candidates[plausible[0]]) + most / 2 else plausible[0]
+    return (
+        SPACES
+        if all_numbers(candidates[SPACES]) > 2 * all_numbers(candidates[plausible[0]]) + most / 2
+        else plausible[0]
+    )
 
 
 def _find_header(rows: Rows, width: int, keys: set[str]) -> tuple[int, int]:
@@ -134,7 +138,12 @@ def _find_header(rows: Rows, width: int, keys: set[str]) -> tuple[int, int]:
         return max(matches, key=lambda line: (matches[line], sum(map(bool, rows[line])))), first_clean
     for line, cells in reversed(rows.items()):
         filled = sum(bool(cell.strip()) for cell in cells)
-        if line < first_clean and len(cells) >= width and 2 * filled > width and kinds(cells) == (False, True):
+        if (
+            line < first_clean
+            and len(cells) >= width
+            and 2 * filled > width
+            and kinds(cells) == (False, True)
+        ):
             return line, first_clean
     first_data = next((line for line, cells in full.items() if kinds(cells)[0]), 0)
     return (0, first_data) if first_data else (min(full), first_clean)

@@ -52,7 +52,9 @@ class RegressionModel(nn.Linear):
     def load_weights(self, weights: Any) -> "RegressionModel":
         """Take w, with the intercept first, as `bgd` and `least_squares` return it."""
         parameters = list(self.parameters())[::-1]
-        for parameter, part in zip(parameters, torch.as_tensor(weights).split([p.numel() for p in parameters])):
+        for parameter, part in zip(
+            parameters, torch.as_tensor(weights).split([p.numel() for p in parameters])
+        ):
             parameter.copy_(part)
         return self
 

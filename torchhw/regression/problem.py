@@ -99,13 +99,18 @@ def sum_rows(
             gradient[0] += slope_a + slope_b + slope_c + slope_d
         for j in range(np.uint64(columns)):
             gradient[shift + j] += (
-                slope_a * inputs[a, j] + slope_b * inputs[b, j] + slope_c * inputs[c, j] + slope_d * inputs[d, j]
+                slope_a * inputs[a, j]
+                + slope_b * inputs[b, j]
+                + slope_c * inputs[c, j]
+                + slope_d * inputs[d, j]
             )
     return loss
 
 
 @helper
-def _row(now: float, then: float, target: float, quartic: bool, exp: bool, counts: bool) -> tuple[float, float]:
+def _row(
+    now: float, then: float, target: float, quartic: bool, exp: bool, counts: bool
+) -> tuple[float, float]:
     if not counts:
         return 0.0, 0.0
     return _loss_and_slope(then, target, quartic, exp)[0], _loss_and_slope(now, target, quartic, exp)[1]

@@ -1,4 +1,4 @@
-"""The triangle R of a tall matrix's QR, a block of rows at a time, and the columns that it shows dependent."""
+"""The triangle R of a tall matrix's QR, a block of rows at a time, and its dependent columns."""
 
 import ctypes
 from collections.abc import Callable
@@ -21,7 +21,7 @@ def triangle(fill: Fill, rows: int, columns: int, ranks: Ranks = ALONE) -> np.nd
 
     def reduce(low: int, high: int) -> np.ndarray:
         upper = np.zeros((columns, columns), order="F")
-        block = np.empty(0)
+        block = np.empty((0, 0))
         for start in range(own.start + low, own.start + high, block_rows):
             count = min(block_rows, own.start + high - start)
             block = block if block.shape == (columns, count) else np.empty((columns, count))

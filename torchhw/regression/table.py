@@ -55,7 +55,9 @@ class Table:
     def is_numeric(self, index: int) -> bool:
         """Whether numbers outnumber words, in a sample of the cells that are filled."""
         cells = self.columns[index].drop_null()
-        sample = [str(cell) for cell in cells.take(np.arange(0, len(cells), len(cells) // 500 + 1)).to_pylist()]
+        sample = [
+            str(cell) for cell in cells.take(np.arange(0, len(cells), len(cells) // 500 + 1)).to_pylist()
+        ]
         numbers, words = sum(map(is_number, sample)), sum(map(is_text, sample))
         return numbers >= words if numbers or words else bool(np.isfinite(self.numbers(index)).any())
 
@@ -79,7 +81,9 @@ def read_table(
     """
     if decimal is not None:
         require_choice("decimal", decimal, (".", ","))
-    if separator is not None and not (len(separator) == 1 and separator.isascii() and separator not in '"\r\n'):
+    if separator is not None and not (
+        len(separator) == 1 and separator.isascii() and separator not in '"\r\n'
+    ):
         raise InputError(f"the separator must be one ASCII character; got {separator!r}")
     if header_line is not None:
         require_count("header_line", header_line, 0)
@@ -138,9 +142,14 @@ def _read_cells(
     try:
         columns = csv.read_csv(
             pa.BufferReader(text.encode()),
-            csv.ReadOptions(column_names=names, use_threads=False, block_size=2**24),  # one thread numbers rows
+            csv.ReadOptions(
+                column_names=names, use_threads=False, block_size=2**24
+            ),  # one thread numbers rows
             csv.ParseOptions(
-                delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=note_misfit
+                delimiter=separator,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=note_misfit,
             ),
             csv.ConvertOptions(
                 check_utf8=False,
@@ -151,7 +160,9 @@ def _read_cells(
             ),
         ).columns
     except pa.ArrowInvalid as error:
-        raise InputError(f"the table has a row longer than 16 MB, or a quote that is never closed ({error})") from error
+        raise InputError(
+            f"the table has a row longer than 16 MB, or a quote that is never closed ({error})"
+        ) from error
 
     is_row = np.ones(len(columns[0]) + len(misfits), bool)
     is_row[list(misfits)] = False

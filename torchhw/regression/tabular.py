@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -75,21 +76,25 @@ def fit_table(
             raise InputError(f"holding out {holdout:g} of {len(values)} rows leaves one side without any")
         if model.seed is not None:
             require_count("seed", model.seed, 0)
-        order = Ranks.of(model.distributed).gather(np.random.default_rng(model.seed))[0].permutation(len(values))
+        order = (
+            Ranks.of(model.distributed).gather(np.random.default_rng(model.seed))[0].permutation(len(values))
+        )
         held_out, values = Rows(values[order[:count], :-1], values[order[:count], -1]), values[order[count:]]
     training = Rows(values[:, :-1], values[:, -1])
 
     names = [table.names[index] for index in used]
     lower = range(0 if model.fit_intercept else 1, model.degree) if compare_degrees else []
     degrees = []
-    for each in [*(type(model)(**model.get_params() | {"degree": degree}) for degree in lower), model]:
+    for each in [*(copy(model).set_params(degree=degree) for degree in lower), model]:
         each.fit(*training, names=names, callback=callback if each is model else silent)
         holdout_loss = each.mean_loss(*held_out) if held_out else None
         degrees.append(DegreeLoss(each.degree, len(each.terms_), each.loss_, holdout_loss))
         for run, loss in (("training", each.loss_), ("held-out", holdout_loss)):
             if compare_degrees and loss is not None:
                 callback(Progress(run, each.degree, model.degree, {"loss by degree": loss}))
-    return TableFit(model, table.names[predicted], training, held_out, dict(sorted(skipped.items())), ignored, degrees)
+    return TableFit(
+        model, table.names[predicted], training, held_out, dict(sorted(skipped.items())), ignored, degrees
+    )
 
 
 class Predictions(NamedTuple):
@@ -105,7 +110,9 @@ def predict_table(model: Regressor, table: Table) -> Predictions:
     elif len(table.names) == model.n_features_in_:
         used = list(range(len(table.names)))
     else:
-        raise InputError(f"the model's inputs have no names, so the table must have just its {model.n_features_in_}")
+        raise InputError(
+            f"the model's inputs have no names, so the table must have just its {model.n_features_in_}"
+        )
     inputs, skipped = _read_rows(table, used)
     usable = np.isfinite(inputs).all(axis=1)
     lines = np.sort(np.append(table.lines, list(table.broken))).astype(np.int64)
@@ -117,7 +124,7 @@ def predict_table(model: Regressor, table: Table) -> Predictions:
 def _choose_inputs(
     table: Table, predicted: int, inputs: Sequence[str] | None, degree: int
 ) -> tuple[list[int], dict[str, str]]:
-    ignored = {}
+    ignored: dict[str, str] = {}
     if inputs is not None:
         used = list(dict.fromkeys(map(table.find, inputs)))
         if predicted in used:

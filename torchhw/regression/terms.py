@@ -36,7 +36,9 @@ def require_cells(rows: int, terms: int) -> None:
 def list_terms(inputs: int, degree: int) -> list[Term]:
     """By degree, and within a degree in dictionary order: (), (0,), (1,), (0, 0), (0, 1), (1, 1), …"""
     count_terms(inputs, degree)
-    return [term for power in range(degree + 1) for term in combinations_with_replacement(range(inputs), power)]
+    return [
+        term for power in range(degree + 1) for term in combinations_with_replacement(range(inputs), power)
+    ]
 
 
 def term_names(inputs: Sequence[str] | int, degree: int) -> list[str]:

@@ -42,7 +42,9 @@ class ProgressBars:
             self._tasks[progress.run] = self._display.add_task(progress.run, status="")
         name, value = next(iter(progress.values.items()))
         status = f"step {progress.step}, {name} {value:.6g}"
-        self._display.update(self._tasks[progress.run], completed=progress.step, total=progress.total, status=status)
+        self._display.update(
+            self._tasks[progress.run], completed=progress.step, total=progress.total, status=status
+        )
 
     def __exit__(self, *error: object) -> None:
         if self._display is not None:

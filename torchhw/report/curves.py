@@ -50,7 +50,9 @@ class TensorBoardLog:
                 event.summary.value.add(tag=self.prefix + name, simple_value=value)
             if run not in self._writers:
                 self._writers[run] = self._open(run)
-                self._writers[run].write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+                self._writers[run].write(
+                    Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
+                )
             self._writers[run].write(event.SerializeToString())
 
     def _open(self, run: str) -> Any:

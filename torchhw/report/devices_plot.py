@@ -17,7 +17,9 @@ def plot_devices(measurements: list[Measurement], path: PathLike) -> None:
         rows = [jobs.index(each.job) - 0.4 + (place + 0.5) * height for each in own]
         bars = axes.barh(rows, [each.seconds for each in own], height, color=color, label=target)
         if place:
-            notes = [f"{each.speed_ratio:.2g}× the speed; differs by {each.largest_difference:.1g}" for each in own]
+            notes = [
+                f"{each.speed_ratio:.2g}× the speed; differs by {each.largest_difference:.1g}" for each in own
+            ]
             axes.bar_label(bars, notes, padding=4, fontsize=9)
     seconds = [each.seconds for each in measurements]
     axes.set(xscale="log", xlim=(min(seconds) / 2, max(seconds) * 100), xlabel="seconds (shorter is faster)")

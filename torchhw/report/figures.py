@@ -12,7 +12,13 @@ if TYPE_CHECKING:
 
 # Okabe and Ito's palette for colour-blind readers. Markers tell the lines apart without colour, too.
 BLUE, ORANGE, GREEN, PURPLE, VERMILION, SKY = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9"
-_OPTIMIZERS = {"gd": (BLUE, "o"), "momentum": (ORANGE, "s"), "adagrad": (GREEN, "^"), "rmsprop": (PURPLE, "D"), "adam": (VERMILION, "v")}
+_OPTIMIZERS = {
+    "gd": (BLUE, "o"),
+    "momentum": (ORANGE, "s"),
+    "adagrad": (GREEN, "^"),
+    "rmsprop": (PURPLE, "D"),
+    "adam": (VERMILION, "v"),
+}
 _OTHERS = (("#000000", "P"), (SKY, "X"), ("#777777", "*"))
 PICTURES, ANIMATIONS = (".png", ".svg", ".pdf"), (".gif",)
 

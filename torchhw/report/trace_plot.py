@@ -10,9 +10,16 @@ from matplotlib.lines import Line2D
 
 from torchhw.files import PathLike, replacing
 from torchhw.landscape import Trace
-from torchhw.report.figures import ANIMATIONS, literal, new_figure, require_picture_path, save_figure, style_of
+from torchhw.report.figures import (
+    ANIMATIONS,
+    literal,
+    new_figure,
+    require_picture_path,
+    save_figure,
+    style_of,
+)
 
-_DASHES = ("-", "--", ":", "-.")
+_DASHES: tuple[Any, ...] = ("-", "--", ":", "-.")
 _FAR = 1e30  # matplotlib overflows on a diverged run's numbers
 _MOST_FRAMES = 60
 
@@ -53,7 +60,11 @@ def animate_trace(trace: Trace, path: PathLike) -> None:
             axes.draw_artist(line)
         counter.set_text(f"step {step}")
         axes.draw_artist(counter)
-        frames.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB").quantize(method=Image.Quantize.FASTOCTREE))
+        frames.append(
+            Image.fromarray(np.asarray(canvas.buffer_rgba()))
+            .convert("RGB")
+            .quantize(method=Image.Quantize.FASTOCTREE)
+        )
     with replacing(path) as draft:
         frames[0].save(draft, save_all=True, append_images=frames[1:], duration=100, loop=0, optimize=False)
 
@@ -80,7 +91,10 @@ def _in_scale(trace: Trace, field: str) -> np.ndarray:
     """The rows that set a plot's scale: all of a sound run, and of a diverged one only the start."""
     sound = any(not run.diverged for run in trace.runs.values())
     return np.concatenate(
-        [getattr(run, field)[: None if not run.diverged else 1 if sound else 3] for run in trace.runs.values()]
+        [
+            getattr(run, field)[: None if not run.diverged else 1 if sound else 3]
+            for run in trace.runs.values()
+        ]
     ).clip(-_FAR, _FAR)
 
 
@@ -100,12 +114,16 @@ def _draw_paths(axes: Axes, trace: Trace) -> list[Line2D]:
         axes.plot(ticks[0], heights, color="0.6")
         axes.set(ylim=axes.get_ylim(), ylabel="f")
     else:
-        levels = np.unique(np.quantile(finite, np.linspace(0.08, 0.98, 14) ** 2)) if len(finite) else []
+        levels = np.unique(np.quantile(finite, np.linspace(0.08, 0.98, 14) ** 2)) if len(finite) else finite
         if len(levels) > 1:
             axes.contour(*grid, heights, levels=levels, colors="0.78", linewidths=0.7, linestyles="solid")
         axes.set(ylim=ticks[1, [0, -1]], ylabel=literal(surface.variables[1]))
     note = "\ncontours with the other variables at their start" * (len(surface.variables) > 2)
-    axes.set(xlim=ticks[0, [0, -1]], xlabel=literal(surface.variables[0]), title=f"Paths on {literal(surface.title, 40)}{note}")
+    axes.set(
+        xlim=ticks[0, [0, -1]],
+        xlabel=literal(surface.variables[0]),
+        title=f"Paths on {literal(surface.title, 40)}{note}",
+    )
     lines = []
     for run, style in zip(trace.runs.values(), _lines(trace)):
         xy = np.column_stack([run.points, run.values])[:, :2]
@@ -121,7 +139,9 @@ def _draw_losses(axes: Axes, trace: Trace) -> None:
     shown = _in_scale(trace, "values")
     floor = min(0.0, shown.min())
     heights = (shown - floor)[shown > floor]
-    axes.set(yscale="log", title="Loss", xlabel="step", ylabel="f − the lowest value reached" if floor else "f")
+    axes.set(
+        yscale="log", title="Loss", xlabel="step", ylabel="f − the lowest value reached" if floor else "f"
+    )
     top = heights.max() if len(heights) else 1.0
     axes.set_ylim(max(heights.min(initial=top), top * 1e-16) / 3, top * 10)
     for run, style in zip(trace.runs.values(), _lines(trace)):
@@ -134,7 +154,8 @@ def _draw_rates(axes: Axes, trace: Trace) -> None:
     for run, style in zip(trace.runs.values(), _lines(trace)):
         for rates, dashes in zip(run.effective_lrs.T, _DASHES):
             positive = np.where(rates > 0, rates.clip(1 / _FAR, _FAR), np.nan)
-            axes.plot(positive, **style | {"linestyle": dashes, "markevery": max(1, len(rates) // 8)})
+            style.update(linestyle=dashes, markevery=max(1, len(rates) // 8))
+            axes.plot(positive, **style)
     if any((run.effective_lrs > 0).any() for run in trace.runs.values()):
         axes.set_yscale("log")
     axes.set(title="Effective learning rate", xlabel="step", ylabel="factor on the gradient")

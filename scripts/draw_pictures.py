@@ -1,0 +1,57 @@
+"""Redraw every picture in docs/pictures: python scripts/draw_pictures.py"""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from torchhw import lm
+from torchhw.cli.demo import RACE_LRS
+from torchhw.landscape import sweep, trace
+from torchhw.lm.sources import help_topics, xor_source
+from torchhw.progress import Progress
+from torchhw.regression import Regressor, fit_table
+from torchhw.regression.table import Table
+from torchhw.report.figures import BLUE, GREEN, ORANGE, new_figure, save_figure
+from torchhw.report.fit_plot import plot_fit
+from torchhw.report.sweep_plot import plot_sweep
+from torchhw.report.trace_plot import plot_trace
+
+FOLDER = Path(__file__).parents[1] / "docs" / "pictures"
+
+
+def draw_language_models() -> None:
+    figure = new_figure(10, 3.8)
+    for axes, (title, source) in zip(
+        figure.subplots(1, 2), {"XOR": xor_source(), "Python's help topics": help_topics()}.items()
+    ):
+        reports: list[Progress] = []
+        models = lm.compare(source, callback=reports.append)
+        for model, color, width in zip(models, (BLUE, ORANGE, GREEN), (4.5, 2, 2)):
+            losses = [report.values["loss"] for report in reports if report.run == model.features]
+            axes.plot(losses[:61], color=color, linewidth=width, label=model.features)
+            axes.axhline(
+                model.best.loss, color=color, linestyle=":", label=f"its optimum, {model.best.loss:.3f}"
+            )
+        axes.set(title=title, xlabel="Adam step", ylabel="cross-entropy")
+        axes.legend(loc="center right" if title == "XOR" else "upper right")
+    save_figure(figure, FOLDER / "features.png")
+
+
+def draw_degrees() -> None:
+    random = np.random.default_rng(3)
+    x = random.uniform(-2, 2, 40)
+    columns = [pa.chunked_array([column]) for column in (x, x**3 - 2 * x + random.normal(0, 0.5, len(x)))]
+    table = Table(["x", "y"], columns, np.arange(len(x)))
+    plot_fit(
+        fit_table(table, "y", model=Regressor(11), holdout=0.5, compare_degrees=True), FOLDER / "degrees.png"
+    )
+
+
+plot_trace(trace(lr=RACE_LRS, steps=100), FOLDER / "race.png")
+plot_trace(trace(lr=0.019, steps=60, optimizers="gd"), FOLDER / "gd.png")
+plot_trace(trace(lr=0.019, steps=60, optimizers=["gd", "momentum"], momentum=0.65), FOLDER / "momentum.png")
+plot_trace(trace(lr=0.1, steps=80, optimizers=["adagrad", "rmsprop", "adam"]), FOLDER / "adaptive.png")
+plot_sweep(sweep(), FOLDER / "sweep.png")
+draw_language_models()
+draw_degrees()
