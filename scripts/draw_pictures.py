@@ -44,7 +44,7 @@ def draw_degrees() -> None:
     columns = [pa.chunked_array([column]) for column in (x, x**3 - 2 * x + random.normal(0, 0.5, len(x)))]
     table = Table(["x", "y"], columns, np.arange(len(x)))
     plot_fit(
-        fit_table(table, "y", model=Regressor(11), holdout=0.5, compare_degrees=True), FOLDER / "degrees.png"
+        fit_table(table, "y", model=Regressor(7), holdout=0.5, compare_degrees=True), FOLDER / "degrees.png"
     )
 
 

@@ -143,5 +143,6 @@ def _race(
     # Adaptive rules circle a minimum for ever; only peaks that keep growing are divergence.
     growing = (peaks[1] - first_value > 1.5 * (peaks[0] - first_value)) & (values > first_value)
     diverged = blown_up(values, first_value, first_gradient) | squares.isnan() | growing
-    converged = (last_large < steps) & ~diverged & (values <= first_value)
+    # A run that swings through the minimum on its last steps has not settled there.
+    converged = (last_large < steps - min(10, steps // 10)) & ~diverged & (values <= first_value)
     return torch.where(converged, last_large + 1, torch.nan), diverged, (squares / small).sqrt() * tolerance

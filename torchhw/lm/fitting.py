@@ -11,14 +11,14 @@ from torchhw.hardware import Ranks, resolve_device
 from torchhw.lm.calibration import Calibration
 from torchhw.lm.dense import LinearLM
 from torchhw.lm.language_model import LanguageModel
-from torchhw.lm.penalty import PenalisedAdam, penalties
+from torchhw.lm.penalty import PenalisedAdam, penalised_state
 from torchhw.lm.sparse import NEVER, SparseLM
 from torchhw.lm.text import Corpus
 from torchhw.lm.training import descend, require_finite_loss
 from torchhw.optim import Adam, RuleOptimizer
 from torchhw.progress import Callback, Progress, silent
 
-_FEWEST_STEPS, _MOST_STEPS = 40, 150
+_FEWEST_STEPS, _MOST_STEPS = 40, 250
 _WEIGHT_UPDATES = 60_000_000  # a small model can afford more steps, and characters need them
 _DENSE_VARIANCE = 4.0  # of the Gaussian prior on a dense model's weights
 _VALIDATIONS = 9
@@ -52,7 +52,7 @@ def fit(
         raise InputError("valid must be read with the vocabulary of corpus.with_unknown()")
     size, events = len(corpus.vocabulary), len(corpus)
 
-    lr = (0.5 if dense else 1.0) if lr is None else lr
+    lr = (0.5 if dense else 1.5) if lr is None else lr
     # eps is a twentieth of one event's share of the gradient, whatever the length of the text.
     settings: dict[str, Any] = {"lr": lr, "betas": (0.7, 0.88), "eps": 0.05 / events, "backend": backend}
     model: LinearLM | SparseLM
@@ -69,11 +69,15 @@ def fit(
     else:
         model = SparseLM(corpus, features or "all", context).to(place)
         optimizer = PenalisedAdam(model.parameters(), **settings)
-        optimizer.state[model.weight].update(penalties(model, penalty / events))
+        optimizer.state[model.weight].update(penalised_state(model, penalty))
         loss_of = model.objective(corpus, ranks, backend)
 
     if steps is None:
-        steps = _MOST_STEPS if dense else min(max(_WEIGHT_UPDATES // model.weight.numel(), _FEWEST_STEPS), _MOST_STEPS)
+        steps = (
+            _MOST_STEPS
+            if dense
+            else min(max(_WEIGHT_UPDATES // model.weight.numel(), _FEWEST_STEPS), _MOST_STEPS)
+        )
     require_count("steps", steps, 0)
     decay = math.log(max(1, steps / 6)) / max(1, steps)  # the last step size is lr * 6 / steps
     calibrate, bias = Calibration(corpus, added_unknown), model.bias.detach()

@@ -16,6 +16,9 @@ from torchhw.optim.rules import Updated
 
 SMOOTHING = 0.55
 _LEAST_RARITY = 0.2
+# Adam's eps grows by this share of a pair's count. Without it the weights of frequent pairs never stop
+# swinging, and rounding errors grow until two devices, or two thread counts, disagree.
+_DAMPING = 0.1
 
 
 class _Law(NamedTuple):
@@ -32,25 +35,31 @@ class _Law(NamedTuple):
 # Rows: the token before last, the last token, and the last two, three, and four or more together.
 # They come from a coordinate search on held-out text; docs/sparse-model.md says which.
 _LAWS = {
-    "discount": (
-        _Law(0.110, -0.125, -0.36, 0.60, 0.25, 1.9),
-        _Law(0.026, -0.125, -0.36, 0.60, 0.25, 1.9),
-        _Law(0.450, 0.0, -0.41, 0.65, 0.09, 1.9),
-        _Law(0.450, 0.0, -0.41, 0.65, 0.09, 1.9),
-        _Law(0.320, 0.0, -0.41, 0.65, 0.09, 1.9),
-    ),
-    "precision": (
-        _Law(0.095, -0.15, 0.075, 0.0, 0.09, -0.7),
-        _Law(0.060, -0.15, 0.075, 0.0, 0.09, -0.7),
-        _Law(0.150, -0.175, 0.075, 0.0, 0.075, -0.7),
-        _Law(0.100, -0.175, 0.075, 0.0, 0.075, -0.7),
-        _Law(0.100, -0.175, 0.075, 0.0, 0.075, -0.7),
-    ),
+    "word": {
+        "discount": (
+            *(_Law(factor, -0.125, -0.36, 0.60, 0.25, 1.9) for factor in (0.11, 0.026)),
+            *(_Law(factor, 0.0, -0.41, 0.65, 0.09, 1.9) for factor in (0.45, 0.45, 0.32)),
+        ),
+        "precision": (
+            *(_Law(factor, -0.15, 0.075, 0.0, 0.09, -0.7) for factor in (0.095, 0.06)),
+            *(_Law(factor, -0.175, 0.075, 0.0, 0.075, -0.7) for factor in (0.15, 0.1, 0.1)),
+        ),
+    },
+    "char": {
+        "discount": (
+            *(_Law(factor, -0.125, -0.36, 0.60, 0.25, 1.9) for factor in (0.08, 0.02)),
+            *(_Law(factor, 0.1, -0.41, 1.0, -0.04, 1.9) for factor in (0.8, 1.46, 0.68)),
+        ),
+        "precision": (
+            *(_Law(factor, -0.15, 0.075, 0.0, 0.09, -0.7) for factor in (0.052, 0.033)),
+            *(_Law(factor, -0.235, -0.075, 0.2, -0.025, -0.7) for factor in (0.25, 0.22, 0.22)),
+        ),
+    },
 }
 
 
 class PenalisedAdam(RuleOptimizer):
-    """Adam on the loss plus the penalty, in one pass. Each weight's λ and κ ride along as state."""
+    """Adam on the loss plus the penalty, in one pass. Each weight's λ, κ and extra eps ride along as state."""
 
     @staticmethod
     def rule(
@@ -60,6 +69,7 @@ class PenalisedAdam(RuleOptimizer):
         v: Tensor,
         discount: Tensor,
         precision: Tensor,
+        damping: Any,
         *,
         k: int,
         lr: float,
@@ -67,18 +77,25 @@ class PenalisedAdam(RuleOptimizer):
         eps: float,
     ) -> Updated:
         g = g + x * (discount / torch.sqrt(x**2 + SMOOTHING**2) + precision)
-        return *rules.adam(x, g, m, v, k=k, lr=lr, betas=betas, eps=eps), discount, precision
+        return (
+            *rules.adam(x, g, m, v, k=k, lr=lr, betas=betas, eps=eps + damping),
+            discount,
+            precision,
+            damping,
+        )
 
 
-def penalties(model: SparseLM, scale: float) -> dict[str, Tensor]:
-    """Each weight's λ and κ, times `scale`: `PenalisedAdam`'s state. The bias has none."""
-    assert model.tally, "only a model built from a corpus has counts"
+def penalised_state(model: SparseLM, penalty: float) -> dict[str, Tensor]:
+    """`PenalisedAdam`'s state for the mean loss, with λ and κ times `penalty`. The bias has neither."""
+    assert model.corpus and model.tally, "only a model built from a corpus has counts"
+    all_laws, events = _LAWS[model.corpus.vocabulary.unit], len(model.corpus)
     trie, size = model.trie, model.vocab_size
     outcomes, owners, counts, node_counts = (
         torch.from_numpy(array.view(np.int32)) for array in (trie.outcomes, model.links.nodes, *model.tally)
     )
     log_words = counts[:size].clamp(min=1).log()
-    strengths = {name: torch.from_numpy(np.zeros(len(counts), np.float32)) for name in _LAWS}
+    strengths = {name: torch.from_numpy(np.zeros(len(counts), np.float32)) for name in all_laws}
+    strengths["damping"] = counts * (_DAMPING / events)
     for level, (first, last) in enumerate([(1, 1 + size), *trie.levels().tolist()]):
         entries = slice(*trie.entry_starts[[first, last]].tolist())
         once, twice = (int((counts[entries] == times).count_nonzero()) for times in (1, 2))
@@ -87,7 +104,7 @@ def penalties(model: SparseLM, scale: float) -> dict[str, Tensor]:
         log_kinds = torch.from_numpy(np.diff(trie.entry_starts[first : last + 1]).view(np.int32)).log()
         # A model of one block is penalised as pairs are, but less: no other block shares its work.
         row, alone = (2, 0.5) if len(model.feature_map.blocks) == 1 else (min(level, 4), 1.0)
-        for name, laws in _LAWS.items():
+        for name, laws in all_laws.items():
             law = laws[row]
             by_node = law.context * log_contexts + law.kinds * log_kinds
             logs = strengths[name][entries]
@@ -95,5 +112,5 @@ def penalties(model: SparseLM, scale: float) -> dict[str, Tensor]:
             logs.add_(log_counts, alpha=law.pair).add_(
                 log_words.index_select(0, outcomes[entries]), alpha=law.word
             )
-            logs.exp_().mul_(scale * alone * law.factor * rarity**law.rarity)
+            logs.exp_().mul_(penalty / events * alone * law.factor * rarity**law.rarity)
     return {name: strength.to(model.weight.device) for name, strength in strengths.items()}

@@ -17,13 +17,17 @@ _GAPS = " \u00a0\u202f\u2009'’"  # between groups of digits
 _SYMBOLS = "$€£¥₹\u00a0\u202f "  # around a number
 
 
+_PLAIN = {**{chr(ord(sign) + 0xFEE0): sign for sign in "0123456789.,+-%"}, "−": "-"}  # full-width forms
+_TO_PLAIN = str.maketrans(_PLAIN)
+
+
 def _pattern(decimal: str, thousands: str) -> str:
     grouped = (
         rf"[1-9]\d{{0,2}}(?:(?:[{thousands}{_GAPS}]\d{{3}})+|(?:[{thousands}]\d\d)+[{thousands}]\d{{3}})"
     )
-    digits = rf"(?:(?:\d+|{grouped})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+−]?\d+)?"
+    digits = rf"(?:(?:\d+|{grouped})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?"
     body = rf"[{_SYMBOLS}]*{digits}[{_SYMBOLS}]*%?"
-    return rf"^(?:[{_SYMBOLS}]*[-+−]?{body}|[{_SYMBOLS}]*\({body}\)|{body}-)$"
+    return rf"^(?:[{_SYMBOLS}]*[-+]?{body}|[{_SYMBOLS}]*\({body}\)|{body}-)$"
 
 
 _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
@@ -31,7 +35,7 @@ _MATCHERS = {mark: re.compile(pattern, re.ASCII).match for mark, pattern in _PAT
 
 
 def is_number(cell: str) -> bool:
-    return any(match(cell.strip()) for match in _MATCHERS.values())
+    return any(match(cell.strip().translate(_TO_PLAIN)) for match in _MATCHERS.values())
 
 
 def is_text(cell: str) -> bool:
@@ -40,7 +44,10 @@ def is_text(cell: str) -> bool:
 
 def decimal_marks(cells: Iterable[str]) -> frozenset[str]:
     """The decimal marks that these cells prove to be in use."""
-    readings = ([mark for mark, match in _MATCHERS.items() if match(cell.strip())] for cell in cells)
+    readings = (
+        [mark for mark, match in _MATCHERS.items() if match(cell.strip().translate(_TO_PLAIN))]
+        for cell in cells
+    )
     return frozenset(marks[0] for marks in readings if len(marks) == 1)
 
 
@@ -68,10 +75,12 @@ def parse_numbers(cells: pa.ChunkedArray, style: NumberStyle, name: str, lines: 
         except pa.ArrowInvalid:
             pass  # some cell is more than a plain number
     cells = pc.utf8_trim_whitespace(cells.fill_null(""))
+    if not pc.all(pc.string_is_ascii(cells)).as_py():
+        for form, sign in _PLAIN.items():
+            cells = pc.replace_substring(cells, form, sign)
     fits = {mark: mask(pc.match_substring_regex(cells, pattern)) for mark, pattern in _PATTERNS.items()}
     mark = style.given or _decimal_mark(cells, fits, style, name, lines)
     digits = pc.if_else(fits[mark], cells, None)
-    digits = pc.replace_substring(digits, "−", "-")
     digits = pc.replace_substring_regex(digits, rf"[^-+\deE{mark}]|-$", "")
     numbers = to_numpy(pc.replace_substring(digits, ",", "."))
     numbers = np.where(mask(pc.match_substring_regex(cells, r"[-)]$")), -numbers, numbers)

@@ -16,6 +16,7 @@ def plot_fit(fit: TableFit, path: PathLike) -> None:
     count = 2 + (len(fit.degrees) > 1)
     figure = new_figure(4.8 * count, 4.2)
     curve, residuals, *by_degree = figure.subplots(1, count)
+    size = 30 if len(fit.training.targets) < 200 else 12
     one_input, spans = model.n_features_in_ == 1, []
     for rows, (label, color, marker) in zip((fit.training, fit.held_out), _GROUPS):
         if rows is not None:
@@ -25,7 +26,7 @@ def plot_fit(fit: TableFit, path: PathLike) -> None:
             across = inputs[:, 0] if one_input else predictions
             label += f" ({len(shown):,} of {len(rows.targets):,})" * (len(shown) < len(rows.targets))
             for axes, x, y in ((curve, across, targets), (residuals, predictions, targets - predictions)):
-                axes.scatter(x, y, s=14, color=color, marker=marker, alpha=0.6, linewidths=0, label=label)  # type: ignore[arg-type, unused-ignore]
+                axes.scatter(x, y, s=size, color=color, marker=marker, alpha=0.6, linewidths=0, label=label)  # type: ignore[arg-type, unused-ignore]
             spans += [across.min(), across.max()]
     line = np.linspace(min(spans), max(spans), 200)
     if one_input:

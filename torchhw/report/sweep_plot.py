@@ -39,7 +39,11 @@ def plot_sweep(sweep: Sweep, path: PathLike) -> None:
         else:
             _draw_curve(axes, result, color, sweep.steps)
         best = result.best
-        verdict = f"best lr {best['lr']:.3g}, {best['steps']} steps" if best["lr"] else "none converged"
+        verdict = (
+            f"best lr {best['lr']:.3g}, {best['steps']} step{'s' * (best['steps'] != 1)}"
+            if best["lr"]
+            else "none converged"
+        )
         axes.set(xscale="log", xlim=_edges(result.lrs, log=True)[[0, -1]], xlabel="step size (lr)")
         axes.set_title(f"{literal(result.label)}: {verdict}")
         axes.spines[:].set(color=color, linewidth=2)

@@ -7,6 +7,7 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 
 from torchhw.files import PathLike, replacing
 from torchhw.landscape import Trace
@@ -30,6 +31,8 @@ def plot_trace(trace: Trace, path: PathLike) -> None:
     _draw_paths(paths, trace)
     _draw_losses(losses, trace)
     _draw_rates(rates, trace)
+    for axes in (losses, rates):
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     _add_legend(figure, paths, columns=5)
     save_figure(figure, path)
 
@@ -79,12 +82,17 @@ def _lines(trace: Trace) -> list[dict[str, Any]]:
             **style_of(name, list(trace.runs)),
             "label": f"{literal(run.label)}, lr {run.settings['lr']:g}" + " (diverged)" * run.diverged,
             "markersize": 3.5,
-            "markevery": max(1, len(run.values) // 25),
+            "markevery": _staggered(place, len(run.values) // 25),
             "linewidth": 0.8 if run.diverged else 1.4,
             "alpha": 0.6 if run.diverged else 0.9,
         }
-        for name, run in trace.runs.items()
+        for place, (name, run) in enumerate(trace.runs.items())
     ]
+
+
+def _staggered(place: int, spacing: int) -> tuple[int, int]:
+    """Markers start at different steps, so that lines on top of each other all show."""
+    return place % max(1, spacing), max(1, spacing)
 
 
 def _in_scale(trace: Trace, field: str) -> np.ndarray:
@@ -151,14 +159,14 @@ def _draw_losses(axes: Axes, trace: Trace) -> None:
 
 def _draw_rates(axes: Axes, trace: Trace) -> None:
     variables = trace.surface.variables[: len(_DASHES)]
-    for run, style in zip(trace.runs.values(), _lines(trace)):
+    for place, (run, style) in enumerate(zip(trace.runs.values(), _lines(trace))):
         for rates, dashes in zip(run.effective_lrs.T, _DASHES):
             positive = np.where(rates > 0, rates.clip(1 / _FAR, _FAR), np.nan)
-            style.update(linestyle=dashes, markevery=max(1, len(rates) // 8))
+            style.update(linestyle=dashes, markevery=_staggered(3 * place, len(rates) // 8))
             axes.plot(positive, **style)
     if any((run.effective_lrs > 0).any() for run in trace.runs.values()):
         axes.set_yscale("log")
     axes.set(title="Effective learning rate", xlabel="step", ylabel="factor on the gradient")
     keys = [Line2D([], [], color="0.3", linestyle=dashes) for dashes in _DASHES[: len(variables)]]
-    axes.legend(keys, [f"of {literal(name)}" for name in variables], loc="lower right")
+    axes.legend(keys, [f"of {literal(name)}" for name in variables], loc="best")
     axes.grid(alpha=0.25)
