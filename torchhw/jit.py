@@ -30,16 +30,16 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
-def kernel(function: Function, *, variant: str = "", **options: Any) -> Function:
-    """Compile `function` on its first call. `variant` stands for whatever generated code it calls."""
+def kernel(function: Function, **options: Any) -> Function:
+    """Compile `function` on its first call. If it calls generated code, its name must hold that code's digest."""
     compiled = numba.njit(**_OPTIONS | options)(function)
-    compiled._cache = _DiskCache(f"{function.__module__}.{function.__qualname__} {variant} {options}")
+    compiled._cache = _DiskCache(f"{function.__module__}.{function.__qualname__}")
     return cast(Function, compiled)
 
 
-def summing_kernel(function: Function) -> Function:
+def summing_kernel(function: Function, **options: Any) -> Function:
     """A kernel whose sums may be reordered, so that they vectorise."""
-    return kernel(function, fastmath={"reassoc", "contract"})
+    return kernel(function, fastmath={"reassoc", "contract"}, **options)
 
 
 def helper(function: Function) -> Function:

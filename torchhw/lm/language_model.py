@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchhw.errors import InputError, require_choice, require_count, require_non_negative
 from torchhw.files import PathLike
+from torchhw.jit import kernel
 from torchhw.lm.dense import LOGITS_AT_ONCE, LinearLM
 from torchhw.lm.sparse import SparseLM
 from torchhw.lm.text import BOUNDARY, UNITS, UNKNOWN, Corpus, Vocabulary
@@ -71,12 +72,12 @@ class LanguageModel:
 
     @torch.no_grad()
     def _logits(self, contexts: Tensor) -> Tensor:
-        return self.module(contexts.to(self.module.weight.device)).cpu().double()  # type: ignore[no-any-return]
+        return self.module(contexts.to(self.module.weight.device)).cpu()  # type: ignore[no-any-return]
 
     def most_likely(self, prompt: str = "", k: int = 10) -> list[tuple[str, float]]:
         """The `k` most likely next tokens and their probabilities. "\\n" is the end of the line."""
         require_count("k", k)
-        top = self._logits(self._context(prompt)[1]).softmax(0).topk(min(k, len(self.vocabulary)))
+        top = self._logits(self._context(prompt)[1]).double().softmax(0).topk(min(k, len(self.vocabulary)))
         return [(self.vocabulary.tokens[i], p) for i, p in zip(top.indices.tolist(), top.values.tolist())]
 
     def sample(
@@ -98,7 +99,7 @@ class LanguageModel:
         random = np.random.default_rng(seed)
         start, context = self._context(prompt)
         lines = [list(start) for _ in range(n)]
-        for growing in torch.arange(n).split(max(1, LOGITS_AT_ONCE // 8 // len(self.vocabulary))):
+        for growing in torch.arange(n).split(max(1, LOGITS_AT_ONCE // 4 // len(self.vocabulary))):
             contexts = context.expand(len(growing), -1)
             for _ in range(max_tokens):
                 tokens = self._draw(contexts, temperature, top_k, random)
@@ -121,11 +122,10 @@ class LanguageModel:
         candidates = None
         if top_k is not None and top_k < logits.shape[1]:
             logits, candidates = logits.topk(top_k)
-        ends = logits.sub_(logits.amax(1, keepdim=True)).div_(temperature).exp_().cumsum_(1)
-        picks = torch.searchsorted(
-            ends, torch.from_numpy(random.random((len(ends), 1))) * ends[:, -1:], right=True
-        )
-        return (picks if candidates is None else candidates.gather(1, picks))[:, 0]
+        logits -= logits.amax(1, keepdim=True)
+        weights = logits.div_(max(temperature, 1e-30)).exp_().numpy()
+        picks = torch.from_numpy(_pick(weights, random.random(len(weights)) * weights.sum(1)))
+        return picks if candidates is None else candidates.gather(1, picks[:, None])[:, 0]
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, whole or not at all."""
@@ -161,3 +161,17 @@ class LanguageModel:
             )
             vocabulary = Vocabulary(tokens, settings["unit"])
             return cls(module, vocabulary, settings["added_unknown"], settings["training_loss"])
+
+
+@kernel
+def _pick(weights: np.ndarray, marks: np.ndarray) -> np.ndarray:
+    """Where each row's running sum passes its mark. Frequent tokens come first, so that is usually soon."""
+    picks = np.zeros(len(weights), np.int64)
+    for row in range(len(weights)):
+        left = marks[row]
+        for token in range(weights.shape[1]):
+            if weights[row, token] > 0:
+                picks[row], left = token, left - weights[row, token]
+                if left < 0:
+                    break
+    return picks

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchhw.hardware import Ranks
 from torchhw.lm import softmax
-from torchhw.lm.rows import Overlap
+from torchhw.lm.rows import Overlap, overlap
 from torchhw.lm.tensor_loss import TensorLoss
 from torchhw.lm.trie import Links, Tally, Trie
 from torchhw.threads import in_parallel, thread_count
@@ -52,8 +52,8 @@ class Objective:
     def _piece(self, first_token: int, last_token: int) -> Piece:
         trie, levels = self.trie, self.trie.levels(first_token, last_token)
         pairs = slice(*levels[1]) if len(levels) > 1 else slice(0)
-        last = self.links.node_parents[pairs] - (1 + trie.vocab_size)
-        return Piece(levels, softmax.cross_terms(trie, last, trie.tokens[pairs]))
+        last, before = self.links.node_parents[pairs], 1 + trie.tokens[pairs]
+        return Piece(levels, overlap(trie.entry_starts, trie.outcomes, last, before, trie.vocab_size))
 
     def _balanced(self, pieces: list[Piece], threads: int) -> list[list[Piece]]:
         def cost(piece: Piece) -> int:

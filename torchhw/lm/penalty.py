@@ -35,7 +35,7 @@ class _Law(NamedTuple):
 # Rows: the token before last, the last token, and the last two, three, and four or more together.
 # They come from a coordinate search on held-out text; docs/sparse-model.md says which.
 _LAWS = {
-    "word": {
+    "words": {
         "discount": (
             *(_Law(factor, -0.125, -0.36, 0.60, 0.25, 1.9) for factor in (0.11, 0.026)),
             *(_Law(factor, 0.0, -0.41, 0.65, 0.09, 1.9) for factor in (0.45, 0.45, 0.32)),
@@ -45,7 +45,7 @@ _LAWS = {
             *(_Law(factor, -0.175, 0.075, 0.0, 0.075, -0.7) for factor in (0.15, 0.1, 0.1)),
         ),
     },
-    "char": {
+    "letters": {
         "discount": (
             *(_Law(factor, -0.125, -0.36, 0.60, 0.25, 1.9) for factor in (0.08, 0.02)),
             *(_Law(factor, 0.1, -0.41, 1.0, -0.04, 1.9) for factor in (0.8, 1.46, 0.68)),
@@ -59,7 +59,7 @@ _LAWS = {
 
 
 class PenalisedAdam(RuleOptimizer):
-    """Adam on the loss plus the penalty, in one pass. Each weight's λ, κ and extra eps ride along as state."""
+    """Adam on the loss plus the penalty, in one pass. Each weight's λ, κ and extra eps are state."""
 
     @staticmethod
     def rule(
@@ -87,12 +87,13 @@ class PenalisedAdam(RuleOptimizer):
 
 def penalised_state(model: SparseLM, penalty: float) -> dict[str, Tensor]:
     """`PenalisedAdam`'s state for the mean loss, with λ and κ times `penalty`. The bias has neither."""
-    assert model.corpus and model.tally, "only a model built from a corpus has counts"
-    all_laws, events = _LAWS[model.corpus.vocabulary.unit], len(model.corpus)
+    assert model.tally, "only a model built from a corpus has counts"
     trie, size = model.trie, model.vocab_size
     outcomes, owners, counts, node_counts = (
         torch.from_numpy(array.view(np.int32)) for array in (trie.outcomes, model.links.nodes, *model.tally)
     )
+    events = int(node_counts[0])
+    all_laws = _LAWS["letters" if _like_letters(counts[:size]) else "words"]
     log_words = counts[:size].clamp(min=1).log()
     strengths = {name: torch.from_numpy(np.zeros(len(counts), np.float32)) for name in all_laws}
     strengths["damping"] = counts * (_DAMPING / events)
@@ -114,3 +115,9 @@ def penalised_state(model: SparseLM, penalty: float) -> dict[str, Tensor]:
             )
             logs.exp_().mul_(penalty / events * alone * law.factor * rarity**law.rarity)
     return {name: strength.to(model.weight.device) for name, strength in strengths.items()}
+
+
+def _like_letters(counts: Tensor) -> bool:
+    """Whether a few tokens make up the text, each seen often. Chinese characters behave like words."""
+    perplexity = torch.special.entr(counts / counts.sum()).sum().exp()
+    return bool(perplexity < 100 and counts.sum() >= 300 * len(counts))

@@ -3,10 +3,9 @@
 import numpy as np
 import torch
 
-from torchhw.jit import kernel
+from torchhw.jit import helper, kernel, summing_kernel
 from torchhw.lm import softmax
-from torchhw.lm.rows import Overlap, find
-from torchhw.lm.softmax import cross_total
+from torchhw.lm.rows import find
 from torchhw.lm.text import Corpus
 from torchhw.lm.trie import Links, Trie, descend
 from torchhw.threads import in_parallel, thread_count
@@ -15,38 +14,76 @@ _EVENTS_AT_ONCE = 8192
 
 
 class Scorer:
-    """Holds every node's total for fixed weights. Cross terms are found for the pairs that a text has."""
+    """Holds every node's total for fixed weights. Cross terms are summed for the pairs that a text has."""
 
     def __init__(self, trie: Trie, links: Links, weights: np.ndarray) -> None:
-        self.trie, self.weights, self.factors = trie, weights.copy(), np.exp(weights)
-        self.depth = len(trie.levels())
-        sums = softmax.Sums.for_trie(trie)
-        softmax.forward_shared(trie, self.factors, sums)
-        softmax.forward(trie, links, trie.levels(), softmax.NO_OVERLAP, self.factors, sums)
-        self.totals, self.gains = sums.totals, sums.gains
+        self.trie, self.weights, self.depth = trie, weights.copy(), len(trie.levels())
+        factors, sums = np.exp(weights), softmax.Sums.for_trie(trie)
+        softmax.forward_shared(trie, factors, sums)
+        softmax.forward(trie, links, trie.levels(), softmax.NO_OVERLAP, factors, sums)
+        # A pair's cross terms are the dot product of its two tokens' rows of `sides`.
+        self.totals, self.sides = sums.totals, sums.gains
+        shared = slice(trie.entry_starts[1 + trie.vocab_size])
+        self.sides[shared] = factors[shared].astype(np.float64) - 1
 
     def __call__(self, corpus: Corpus) -> np.ndarray:
-        history = corpus.history(max(2, self.depth))
-        pairs = torch.from_numpy(history[0].astype(np.int64) * self.trie.vocab_size + history[1])
-        keys, order = (tensor.numpy() for tensor in pairs.sort())  # neighbours then read the same rows
+        trie, history = self.trie, corpus.history(max(2, self.depth))
+        pairs, order = (x.numpy() for x in torch.from_numpy(_row_pairs(trie, history)).sort())
         scores = np.empty(len(corpus))
         starts = range(0, len(corpus), _EVENTS_AT_ONCE)
         threads = min(thread_count(), len(starts))
 
         def work(thread: int) -> None:
             for start in starts[thread::threads]:
-                chunk = slice(start, start + _EVENTS_AT_ONCE)
-                events, recent = order[chunk], history.take(order[chunk], axis=1)
-                new_pair = np.append(True, np.diff(keys[chunk]) != 0)
-                cross = softmax.cross_terms(self.trie, recent[0, new_pair], recent[1, new_pair])
-                nodes = descend(self.trie, recent[: self.depth])
-                scores[events] = _score(
-                    self.trie, nodes, recent[1], new_pair, corpus.ids[events], cross,
-                    self.weights, self.factors, self.totals, self.gains,
-                )  # fmt: skip
+                events = order[start : start + _EVENTS_AT_ONCE]
+                recent = history.take(events, axis=1)
+                crossed = _dot_products(trie, pairs[start : start + _EVENTS_AT_ONCE], self.sides)
+                nodes = descend(trie, recent[: self.depth])
+                scores[events] = _score(trie, nodes, recent[1], corpus.ids[events], crossed, self.weights, self.totals)
 
         in_parallel(work, threads)
         return scores
+
+
+@kernel
+def _row_pairs(trie: Trie, history: np.ndarray) -> np.ndarray:
+    """The nodes of each event's last two tokens as one number, the node with more entries first."""
+    starts = trie.entry_starts
+    pairs, nodes = np.empty(history.shape[1], np.int64), 1 + 2 * np.int64(starts[1])
+    for event in range(len(pairs)):
+        last, before = 1 + np.int64(starts[1]) + history[0, event], 1 + np.int64(history[1, event])
+        longer = starts[last + 1] - starts[last] > starts[before + 1] - starts[before]
+        pairs[event] = last * nodes + before if longer else before * nodes + last
+    return pairs
+
+
+@summing_kernel
+def _dot_products(trie: Trie, pairs: np.ndarray, sides: np.ndarray) -> np.ndarray:
+    """With sorted pairs, each long row is spread out once, and only the short rows are walked."""
+    _, _, starts, outcomes = trie
+    products, spread, current = np.empty(len(pairs)), np.zeros(starts[1]), 0
+    for event in range(len(pairs)):
+        if event and pairs[event] == pairs[event - 1]:
+            products[event] = products[event - 1]
+            continue
+        longer, shorter = divmod(pairs[event], 1 + 2 * np.int64(starts[1]))
+        if longer != current:
+            for entry in range(starts[current], starts[current + 1]):
+                spread[outcomes[entry]] = 0.0
+            for entry in range(starts[longer], starts[longer + 1]):
+                spread[outcomes[entry]] = sides[entry]
+            current = longer
+        total = 0.0
+        for entry in range(starts[shorter], starts[shorter + 1]):
+            total += sides[entry] * spread[outcomes[entry]]
+        products[event] = total
+    return products
+
+
+@helper
+def _weight(trie: Trie, weights: np.ndarray, node: int, outcome: int) -> float:
+    entry = find(trie.entry_starts, trie.outcomes, node, outcome)
+    return weights[entry] if entry else 0.0  # type: ignore[no-any-return]
 
 
 @kernel
@@ -54,32 +91,24 @@ def _score(
     trie: Trie,
     nodes: np.ndarray,
     before: np.ndarray,
-    new_pair: np.ndarray,
     targets: np.ndarray,
-    cross: Overlap,
+    crossed: np.ndarray,
     weights: np.ndarray,
-    factors: np.ndarray,
     totals: np.ndarray,
-    gains: np.ndarray,
 ) -> np.ndarray:
-    _, _, entry_starts, outcomes = trie
-    scores = np.empty(len(targets))
-    pair, crossed = -1, 0.0
+    """In short loops, whose cache misses the processor can overlap."""
+    logits, sums = np.empty(len(targets)), np.empty(len(targets))
     for event in range(len(targets)):
-        if new_pair[event]:
-            pair += 1
-            crossed = cross_total(cross, pair, gains, factors)
-        target, older = targets[event], 1 + before[event]
-        entry = find(entry_starts, outcomes, older, target)
-        logit = np.float64(weights[target]) + (weights[entry] if entry else 0.0)
-        total = totals[nodes[0, event]] + totals[older]
-        for level in range(len(nodes)):
+        older = 1 + before[event]
+        logits[event] = weights[targets[event]] + _weight(trie, weights, older, targets[event])
+        sums[event] = totals[nodes[0, event]] + totals[older]
+    for level in range(len(nodes)):
+        for event in range(len(targets)):
             node = nodes[level, event]
-            if node == 0:
-                break
-            if level:
-                total = totals[node]
-            entry = find(entry_starts, outcomes, node, target)
-            logit += weights[entry] if entry else 0.0
-        scores[event] = logit - np.log(total + crossed)
-    return scores
+            if node:
+                logits[event] += _weight(trie, weights, node, targets[event])
+                if level:
+                    sums[event] = totals[node]
+    for event in range(len(targets)):
+        logits[event] -= np.log(sums[event] + crossed[event])
+    return logits

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchhw.jit import helper, kernel
-from torchhw.lm.rows import Index, Overlap, overlap
+from torchhw.jit import kernel
+from torchhw.lm.rows import Index, Overlap
 from torchhw.lm.trie import Links, Tally, Trie
 
 NO_OVERLAP = Overlap(np.zeros(0, Index), np.zeros(0, Index), np.zeros(0, Index))
@@ -36,21 +36,6 @@ class Slopes(NamedTuple):
     cross_rates: np.ndarray  # by first-level entry: by its gain, through the cross terms
 
 
-def cross_terms(trie: Trie, last: np.ndarray, before: np.ndarray) -> Overlap:
-    """The entries that each pair of tokens has on a common outcome."""
-    size = trie.vocab_size
-    return overlap(trie.entry_starts, trie.outcomes, 1 + size + last, 1 + before, size)
-
-
-@helper
-def cross_total(cross: Overlap, pair: int, gains: np.ndarray, factors: np.ndarray) -> float:
-    starts, left, right = cross
-    total = 0.0
-    for term in range(starts[pair], starts[pair + 1]):
-        total += gains[left[term]] * (np.float64(factors[right[term]]) - 1.0)
-    return total
-
-
 @kernel
 def forward_shared(trie: Trie, factors: np.ndarray, sums: Sums) -> None:
     _, _, entry_starts, outcomes = trie
@@ -72,6 +57,7 @@ def forward(
     _, tokens, entry_starts, _ = trie
     node_parents, nodes, parents, skips = links
     masses, totals, gains = sums
+    cross_starts, left, right = cross
     for level in range(len(levels)):
         start, stop = levels[level, 0], levels[level, 1]
         for node in range(start, stop):
@@ -79,8 +65,11 @@ def forward(
         if level == 1:
             for node in range(start, stop):
                 totals[node] += totals[1 + tokens[node]]
-            for pair in range(len(cross.starts) - 1):
-                totals[start + pair] += cross_total(cross, pair, gains, factors)
+            for pair in range(len(cross_starts) - 1):
+                total = 0.0
+                for term in range(cross_starts[pair], cross_starts[pair + 1]):
+                    total += gains[left[term]] * (np.float64(factors[right[term]]) - 1.0)
+                totals[start + pair] += total
         for entry in range(entry_starts[start], entry_starts[stop]):
             base = masses[parents[entry]]
             if level == 1 and skips[entry]:

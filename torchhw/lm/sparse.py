@@ -14,7 +14,7 @@ from torchhw.lm.features import Block, FeatureMap
 from torchhw.lm.objective import Objective
 from torchhw.lm.scoring import Scorer
 from torchhw.lm.text import Corpus
-from torchhw.lm.trie import Links, Tally, Trie, build_trie, check_trie, descend, link
+from torchhw.lm.trie import Links, Tally, Trie, build_trie, check_trie, descend, link, spread_entries
 
 NEVER = -40.0  # the starting bias of a token that the text lacks
 
@@ -61,19 +61,10 @@ class SparseLM(nn.Module):
         nodes = descend(self.trie, history)
         if self.context > 1:
             nodes = np.vstack([nodes, 1 + history[1]])
-        examples = np.nonzero(nodes)[1]
-        rows, entries = self._entries_of(nodes[nodes > 0])
-        cells = torch.from_numpy(examples[rows] * self.vocab_size + self.trie.outcomes[entries])
-        active = self.weight.index_select(0, torch.from_numpy(entries).to(self.weight.device))
+        cells, entries = map(torch.from_numpy, spread_entries(self.trie, nodes))
+        active = self.weight.index_select(0, entries.to(self.weight.device))
         logits = self.bias.repeat(history.shape[1]).index_add_(0, cells.to(active.device), active)
         return logits.view(*contexts.shape[:-1], self.vocab_size)
-
-    def _entries_of(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The entries of these nodes, and for each the position of its node among them."""
-        starts = self.trie.entry_starts[nodes].astype(np.int64)
-        lengths = self.trie.entry_starts[nodes + 1] - starts
-        rows = np.repeat(np.arange(len(nodes)), lengths)
-        return rows, np.arange(len(rows)) + (starts - (lengths.cumsum() - lengths))[rows]
 
     def loss(self, corpus: Corpus) -> Tensor:
         """The mean cross-entropy. On the corpus that the model was built from, it never forms logits."""
@@ -116,8 +107,8 @@ class SparseLM(nn.Module):
             nodes_of_block[tuple(range(level + 1))] = np.arange(start, stop)
         offset = 0
         for block in self.feature_map.blocks:
-            rows, entries = self._entries_of(nodes_of_block[block])
-            columns = offset + index[nodes_of_block[block]][rows]
-            dense.weight[trie.outcomes[entries].astype(np.int64), columns] = self.weight[entries]
+            nodes = nodes_of_block[block]
+            cells, entries = spread_entries(trie, nodes[None])
+            dense.weight[cells % size, offset + index[nodes][cells // size]] = self.weight[entries]
             offset += size ** len(block)
         return dense

@@ -163,3 +163,19 @@ def descend(trie: Trie, history: np.ndarray) -> np.ndarray:
         for example in range(history.shape[1]):
             nodes[lag, example] = find(child_starts, tokens, nodes[lag - 1, example], history[lag, example])
     return nodes
+
+
+@kernel
+def spread_entries(trie: Trie, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The entries of each example's nodes `nodes[:, i]`, after their cells in (example, outcome)."""
+    _, _, entry_starts, outcomes = trie
+    total = 0
+    for node in nodes.flat:
+        total += np.int64(entry_starts[node + 1 if node else 0]) - np.int64(entry_starts[node])
+    cells, entries, filled = np.empty(total, np.int64), np.empty(total, np.int64), np.uint64(0)
+    for example in range(nodes.shape[1]):
+        for node in nodes[:, example]:
+            for entry in range(entry_starts[node], entry_starts[node + 1 if node else 0]):
+                cells[filled], entries[filled] = example * entry_starts[1] + outcomes[entry], entry
+                filled += np.uint64(1)
+    return cells, entries

@@ -16,8 +16,8 @@ from torchhw.optim.symbols import COMPARISONS, OPERATIONS, Symbol
 class Update(NamedTuple):
     """`run(table, column, start, stop, k, numbers)` applies a rule to elements `start:stop` of one tensor.
 
-    `table[:, column]` holds the addresses of its x, g and states. Kernels that call `run` pass `digest`
-    as their variant.
+    `table[:, column]` holds the addresses of its x, g and states. A kernel that calls `run` adds
+    `digest` to its own name, which keys its cache.
     """
 
     run: Callable[..., None]

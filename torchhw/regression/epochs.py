@@ -116,4 +116,4 @@ def _loop(program: Program) -> Callable[..., None]:
             losses[epoch] = loss / rows
 
     epochs.__qualname__ += digest
-    return kernel(epochs)
+    return kernel(epochs, _nrt=False)

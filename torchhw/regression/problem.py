@@ -1,5 +1,6 @@
 """Rows to fit under a loss and a link, and the compiled pass over them."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ from torchhw.regression import losses
 from torchhw.regression.qr import triangle
 from torchhw.threads import over_ranges
 
-_AHEAD = 16  # shuffled rows are asked for this far ahead, since the processor cannot guess them
+_AHEAD = 8  # shuffled rows are asked for this far ahead, since the processor cannot guess them
+_LINES_AHEAD = 8  # of 64 bytes; the processor follows a longer row by itself
 _loss_and_slope = helper(losses.loss_and_slope)
 
 
@@ -55,7 +57,7 @@ class Problem(NamedTuple):
         return triangle(fill, len(roots), self.intercept + self.inputs.shape[1])
 
 
-@summing_kernel
+@partial(summing_kernel, _nrt=False)  # no reference counts: it allocates nothing, and is called often
 def sum_rows(
     problem: Problem,
     order: np.ndarray,
@@ -74,13 +76,15 @@ def sum_rows(
     for column in range(len(gradient)):
         gradient[column] = 0.0
     bias, earlier_bias = (weights[0], earlier[0]) if intercept else (0.0, 0.0)
+    inputs_at, targets_at = np.int64(inputs.ctypes.data), np.int64(targets.ctypes.data)
+    lines = min(_LINES_AHEAD, (columns + 14) // 8)
     loss, last = 0.0, stop - 1
     for at in range(start, stop, 4):  # four rows at once; past the end, the last row again with no weight
         for ahead in range(at + _AHEAD, min(at + _AHEAD + 4, len(order))):
-            row = np.int64(order[ahead])
-            prefetch(np.int64(targets.ctypes.data) + 8 * row)
-            for line in range((columns + 14) // 8):
-                prefetch(np.int64(inputs.ctypes.data) + 8 * row * columns + 64 * line)
+            row = np.int64(order[np.uint64(ahead)])
+            prefetch(targets_at + 8 * row)
+            for line in range(lines):
+                prefetch(inputs_at + 8 * row * columns + 64 * line)
         a, b, c, d = order[at], order[min(at + 1, last)], order[min(at + 2, last)], order[min(at + 3, last)]
         now_a = now_b = now_c = now_d = bias
         then_a = then_b = then_c = then_d = earlier_bias
@@ -90,6 +94,9 @@ def sum_rows(
             now_b, then_b = now_b + now * inputs[b, j], then_b + then * inputs[b, j]
             now_c, then_c = now_c + now * inputs[c, j], then_c + then * inputs[c, j]
             now_d, then_d = now_d + now * inputs[d, j], then_d + then * inputs[d, j]
+        if exp:  # one branch for all: the compiler would compute a lone exp whether needed or not
+            now_a, now_b, now_c, now_d = np.exp(now_a), np.exp(now_b), np.exp(now_c), np.exp(now_d)
+            then_a, then_b, then_c, then_d = np.exp(then_a), np.exp(then_b), np.exp(then_c), np.exp(then_d)
         loss_a, slope_a = _row(now_a, then_a, targets[a], quartic, exp, True)
         loss_b, slope_b = _row(now_b, then_b, targets[b], quartic, exp, at + 1 < stop)
         loss_c, slope_c = _row(now_c, then_c, targets[c], quartic, exp, at + 2 < stop)

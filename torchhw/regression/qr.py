@@ -41,7 +41,7 @@ def triangle(fill: Fill, rows: int, columns: int, ranks: Ranks = ALONE) -> np.nd
 def _absorb(upper: np.ndarray, block: np.ndarray) -> None:
     """Replace `upper` with the R of `upper` stacked on the rows in `block`, which is overwritten."""
     columns, rows = block.shape
-    panel = min(columns, 4 if columns < 64 else 8 if columns < 400 else 32)
+    panel = min(columns, 4 if columns < 16 else 8 if columns < 128 else 16 if columns < 600 else 32)
     reflectors, work = np.empty((2, panel * columns))
     m, n, none, nb, status = (ctypes.byref(ctypes.c_int(x)) for x in (rows, columns, 0, panel, 0))
     a, b, t, w = (array.ctypes.data for array in (upper, block, reflectors, work))
