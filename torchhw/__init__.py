@@ -1,5 +1,6 @@
 """Textbook optimizers and linear models for PyTorch."""
 
+from torchhw import threads  # noqa: F401  # now, so that it can tell a forked child from this process
 from torchhw.errors import DivergenceError, InputError
 
 __all__ = ["DivergenceError", "InputError"]

@@ -17,7 +17,7 @@ from torchhw.optim import Adam
 from torchhw.progress import Callback, Progress, silent
 from torchhw.regression.descent import mbgd
 
-STEP_SIZES = (1_000, 100_000, 10_000_000)
+STEP_SIZES = (1_000, 100_000, 4_000_000)
 _REPEATS = 3
 
 
@@ -116,7 +116,7 @@ def _sparse(target: Target, seed: int) -> Run:
     corpus = help_topics("word")
 
     def run(callback: Callback) -> Tensor:
-        model = lm.fit(corpus, device=target.device, backend=target.backend, callback=callback)
+        model = lm.fit(corpus, steps=30, device=target.device, backend=target.backend, callback=callback)
         return torch.from_numpy(model.module.log_probabilities(corpus.with_unknown())).exp()
 
     return run

@@ -38,14 +38,14 @@ def read_text(path: PathLike, encoding: str | None = None) -> Decoded:
         enable_fallback=False,
     ).best()
     text = "" if match is None else str(match)
-    if match is None or text.count("\0") > len(text) / 4:  # a few are only padding
+    if match is None or ("\0" in text and text.count("\0") > len(text) / 4):  # a few are only padding
         tried = encoding or "UTF-8, UTF-16 with a byte-order mark, or Windows-1252"
         raise InputError(f"{path} is not text in {tried}; if it is text, name its encoding with --encoding")
     return Decoded(unify_line_ends(text.replace("\0", "")), match.encoding)
 
 
 def unify_line_ends(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def require_writable(path: PathLike) -> None:

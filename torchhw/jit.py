@@ -31,7 +31,7 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def kernel(function: Function, **options: Any) -> Function:
-    """Compile `function` on its first call. If it calls generated code, its name must hold that code's digest."""
+    """Compile `function` on its first call. One that calls generated code has its digest in its name."""
     compiled = numba.njit(**_OPTIONS | options)(function)
     compiled._cache = _DiskCache(f"{function.__module__}.{function.__qualname__}")
     return cast(Function, compiled)
@@ -54,10 +54,10 @@ def cache_folder() -> Path:
 
 @cache
 def _source_digest() -> str:
-    """A digest of every file in the package that has to do with numba."""
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    compiled = [source for source in sources if b"torchhw.jit" in source or b"import numba" in source]
-    return hashlib.sha256(b"".join(compiled)).hexdigest()
+    """A digest of the package, less the parts that no kernel can call."""
+    paths = sorted(Path(__file__).parent.rglob("*.py"))
+    sources = (path.read_bytes() for path in paths if path.parent.name not in ("cli", "report"))
+    return hashlib.sha256(b"".join(sources)).hexdigest()
 
 
 class _DiskCache(NullCache):  # type: ignore[misc]

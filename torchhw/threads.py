@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -25,6 +24,8 @@ def in_parallel(work: Callable[[int], Result], parts: int) -> list[Result]:
     """`[work(0), …, work(parts - 1)]`, each on its own thread. `work` should release the GIL."""
     if parts == 1:
         return [work(0)]
+    from concurrent.futures import ThreadPoolExecutor
+
     with ThreadPoolExecutor(parts - 1) as pool:
         others = [pool.submit(work, part) for part in range(1, parts)]
         return [work(0), *(other.result() for other in others)]

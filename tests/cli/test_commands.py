@@ -102,7 +102,7 @@ def test_users_text_stays_text(cli, name):
     text = cli("regress", "fit", "t.csv", "--target", 2, "--plot", "fit.svg", "--out", "m", as_json=False)
     assert f"y\\x1b[2J = 1 + 2 * {name}\n" in text
     assert "<b>" not in Path("fit.svg").read_text()
-    assert cli("regress", "predict", "m", "t.csv", as_json=False) == "line,prediction\n2,3.0\n3,5.0\n"
+    assert cli("regress", "predict", "m", "t.csv", as_json=False) == "line,prediction\n2,3\n3,5\n"
 
 
 def test_trace(cli, curve):

@@ -22,6 +22,11 @@ def test_blank_lines_and_spacing_do_not_count(text):
     assert Corpus.from_text(text).ids.tolist() == [1, 2, 0, 1, 3, 0]
 
 
+def test_accents_make_one_word_but_stay_code_points():
+    assert Corpus.from_text("caf\u00e9 cafe\u0301").ids.tolist() == [1, 1, 0]
+    assert len(Corpus.from_text("e\u0301", "char")) == 3
+
+
 def test_no_text_spells_the_boundary():
     assert Corpus.from_text("<s> </s>").ids.tolist() == [1, 2, 0]
 

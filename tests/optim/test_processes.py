@@ -32,7 +32,10 @@ print(-x.item())
 def test_torchs_thread_count_is_left_alone(python, threads):
     script = f"{STEP}torch.set_num_threads({threads}); optimizer.step(); optimizer.zero_grad()\n"
     report = "print(torch.get_num_threads(), x.unique().tolist(), 'torch._dynamo' in sys.modules)"
-    assert python("-c", script + report).stdout == f"{threads} [0.75] False\n"
+    assert (
+        python("-c", script + report, env=os.environ | {"NUMBA_NUM_THREADS": "6"}).stdout
+        == f"{threads} [0.75] False\n"
+    )
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -95,6 +95,12 @@ def test_what_is_left_out_is_reported_by_line():
     np.testing.assert_allclose(values, [np.nan, 3, 5, *[np.nan] * 5, 9, 11])
 
 
+@pytest.mark.parametrize("last", ["4,9,", "4,9"])
+def test_a_large_file_keeps_its_line_numbers(last):
+    fit = fitted("x,y,note\n" + f"1,3,{'a' * 500}\n2,5,b\n\n" * 40_000 + f"NA,1,\n{last}")
+    assert list(fit.skipped) == [120_002, 120_003][: 1 + (last == "4,9")]
+
+
 def test_a_row_of_totals_is_not_data():
     fit = fitted("name,x,y\na,1,3\nb,2,5\nc,4,9\nTotal,7,17\n")
     assert (weights(fit), list(fit.skipped)) == (pytest.approx([1, 2]), [5])

@@ -31,6 +31,8 @@ def _strict(value: Any) -> Any:
     """Plain JSON values, with null for NaN and infinity."""
     if hasattr(value, "tolist"):
         value = value.tolist()
+        if isinstance(value, list) and not isinstance(value[0] if value else 0, list):
+            return [number if math.isfinite(number) else None for number in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, Mapping):

@@ -1,6 +1,7 @@
 """`torchhw regress`."""
 
 import csv
+import sys
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -187,16 +188,16 @@ def predict(
     data = read_table(
         path, wanted, encoding=encoding, separator=separator, decimal=decimal, header_line=header_line
     )
-    lines, values, skipped = predict_table(loaded, data)
-    body = (
-        f"{line},{'' if line in skipped else value}" for line, value in zip(lines.tolist(), values.tolist())
-    )
-    rows = chain(["line,prediction"], body)
+    lines, values, skipped = predictions = predict_table(loaded, data)
     if out:
-        with replacing(out) as draft:
-            draft.write_text("\n".join(rows) + "\n")
+        with replacing(out) as draft, draft.open("wb") as file:
+            predictions.write_csv(file)
     if not as_json:
         for note in chain(encoding_note(path, data.encoding), _skipped(skipped)):
             typer.echo(printable(note), err=True)
     result = {"predictions": values, "lines": lines, "skipped": len(skipped), "skipped_lines": list(skipped)}
-    show(as_json, result, written_note(out) or rows)
+    if as_json or out:
+        show(as_json, result, written_note(out))
+    else:
+        predictions.write_csv(sys.stdout.buffer)
+        sys.stdout.flush()

@@ -79,23 +79,22 @@ def _follow(
     signature = signature_of(kind.rule)
     x = surface.starts(1, device)
     states = [torch.zeros_like(x) for _ in signature.states]
-    rate = torch.full_like(x, torch.nan)
-    rows = torch.empty(steps + 1, 4 + len(states), len(x), dtype=torch.float64)
+    rate: torch.Tensor | float = torch.nan
+    rows = np.empty((steps + 1, 4 + len(states), len(x)))
     taken = 0
     for k in range(steps + 1):
         value, gradient = surface.value_and_gradient(x)
-        rows[k] = torch.stack([x, value.expand_as(x), gradient, rate, *states])[..., 0]
-        if not rows[k, :2].isfinite().all():
+        for place, column in enumerate((x, value, gradient, rate, *states)):
+            rows[k, place] = column.cpu().numpy().ravel() if isinstance(column, torch.Tensor) else column
+        if not np.isfinite(rows[k, :2]).all():
             break
         taken = k
-        rates = (
-            {f"effective_lr/{v}": r for v, r in zip(surface.variables[:8], rows[k, 3].tolist())} if k else {}
-        )
-        callback(Progress(name, k, steps, {"loss": float(value), **rates}))
+        rates = {f"effective_lr/{v}": r for v, r in zip(surface.variables[:8], rows[k, 3])} if k else {}
+        callback(Progress(name, k, steps, {"loss": rows[k, 1, 0], **rates}))
         moved, states = apply_rule(kind, x, gradient, states, k + 1, settings)
         known = kind.effective_lr(*states, k=k + 1, **settings)
-        x, rate = moved, (x - moved) / gradient if known is None else torch.zeros_like(x) + known
-    points, values, gradients, lrs, *kept = rows[: taken + 1].unbind(1)
+        x, rate = moved, (x - moved) / gradient if known is None else known
+    points, values, gradients, lrs, *kept = torch.from_numpy(rows[: taken + 1]).unbind(1)
     values = values[:, 0]
     diverged = taken < steps or bool(blown_up(values[-1], values[0], gradients[0])) or _running_away(values)
     return Path(

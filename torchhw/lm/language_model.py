@@ -13,7 +13,7 @@ from torchhw.files import PathLike
 from torchhw.jit import kernel
 from torchhw.lm.dense import LOGITS_AT_ONCE, LinearLM
 from torchhw.lm.sparse import SparseLM
-from torchhw.lm.text import BOUNDARY, UNITS, UNKNOWN, Corpus, Vocabulary
+from torchhw.lm.text import BOUNDARY, UNITS, UNKNOWN, Corpus, Vocabulary, composed
 from torchhw.lm.trie import Trie
 from torchhw.modelfile import open_model, write_model
 
@@ -67,7 +67,9 @@ class LanguageModel:
         if "\n" in prompt or "\r" in prompt:
             raise InputError("a prompt must be one line")
         tokens = self.vocabulary.split(prompt)
-        ids = [0] * self.module.context + self.vocabulary.encode(iter(tokens)).tolist()
+        ids = [0] * self.module.context + self.vocabulary.encode(
+            composed(token, self.vocabulary.unit) for token in tokens
+        ).tolist()
         return tokens, torch.tensor(ids[-self.module.context :])
 
     @torch.no_grad()

@@ -39,7 +39,9 @@ class Scorer:
                 recent = history.take(events, axis=1)
                 crossed = _dot_products(trie, pairs[start : start + _EVENTS_AT_ONCE], self.sides)
                 nodes = descend(trie, recent[: self.depth])
-                scores[events] = _score(trie, nodes, recent[1], corpus.ids[events], crossed, self.weights, self.totals)
+                scores[events] = _score(
+                    trie, nodes, recent[1], corpus.ids[events], crossed, self.weights, self.totals
+                )
 
         in_parallel(work, threads)
         return scores
@@ -83,7 +85,7 @@ def _dot_products(trie: Trie, pairs: np.ndarray, sides: np.ndarray) -> np.ndarra
 @helper
 def _weight(trie: Trie, weights: np.ndarray, node: int, outcome: int) -> float:
     entry = find(trie.entry_starts, trie.outcomes, node, outcome)
-    return weights[entry] if entry else 0.0  # type: ignore[no-any-return]
+    return weights[entry] if entry else 0.0
 
 
 @kernel

@@ -1,5 +1,6 @@
 """Text as token ids. Each non-blank line is one sequence."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,11 @@ UNITS = ("word", "char")
 BOUNDARY = "\n"  # id 0; no token can be a line end, so no text spells it
 UNKNOWN = "<unk>"
 MAX_EVENTS = 200_000_000
+
+
+def composed(text: str, unit: str) -> str:
+    """A word is the same word however its accents are stored. Characters are code points, as they are."""
+    return unicodedata.normalize("NFC", text) if unit == "word" else text
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,7 @@ class Corpus:
         numbers = [number for number, line in enumerate(lines, 1) if line and not line.isspace()]
         if not numbers:
             raise InputError("the text is empty, or has only blank lines")
-        kept = (lines[number - 1] for number in numbers)
+        kept = (composed(lines[number - 1], unit) for number in numbers)
         if unit == "word":
             tokens = chain.from_iterable(chain.from_iterable(zip(map(str.split, kept), repeat(BOUNDARY))))
         else:

@@ -169,7 +169,7 @@ def descend(trie: Trie, history: np.ndarray) -> np.ndarray:
 def spread_entries(trie: Trie, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The entries of each example's nodes `nodes[:, i]`, after their cells in (example, outcome)."""
     _, _, entry_starts, outcomes = trie
-    total = 0
+    total = np.int64(0)
     for node in nodes.flat:
         total += np.int64(entry_starts[node + 1 if node else 0]) - np.int64(entry_starts[node])
     cells, entries, filled = np.empty(total, np.int64), np.empty(total, np.int64), np.uint64(0)

@@ -16,7 +16,7 @@ from torchhw.optim.codegen import compile_update
 from torchhw.optim.program import Program
 from torchhw.threads import thread_count
 
-_ELEMENTS_PER_THREAD = 16_384  # below this, waking a thread costs more than it saves
+_THREADED_ELEMENTS = 65_536  # below this, waking threads costs more than it saves
 _load_count, _store_count = ACCESS["int64"]
 _address = Tensor.data_ptr
 
@@ -29,15 +29,15 @@ class FusedBatch:
         sizes = [param.numel() * (2 if param.is_complex() else 1) for param in params]
         self.bounds = np.cumsum([0, *sizes])
         # Two threads would lose updates to memory that two parameters share.
-        self.most_threads = 1 if _overlap(params) else sum(sizes) // _ELEMENTS_PER_THREAD
+        self.threaded = sum(sizes) >= _THREADED_ELEMENTS and not _overlap(params)
 
     def step(self, program: Program, tensors: list[Tensor], numbers: list[Any]) -> None:
         # Read afresh each step: gradients move, and any tensor's `.data` may have been replaced.
         addresses = np.fromiter(map(_address, tensors), np.int64, len(tensors))
         serial, threaded = _kernels(program, self.stored)
         values = tuple(map(float, numbers))
-        if self.most_threads > 1 and (threads := thread_count()) > 1:
-            done = threaded(addresses, self.bounds, values, min(threads, self.most_threads, _start_pool()))
+        if self.threaded and (threads := thread_count()) > 1:
+            done = _on_threads(threads, threaded, addresses, self.bounds, values)
         else:
             done = serial(addresses, self.bounds, values)
         if not done:
@@ -50,13 +50,19 @@ def _overlap(params: Sequence[Tensor]) -> bool:
     return any(start < end for (_, end), (start, _) in pairwise(spans))
 
 
-@cache
-def _start_pool() -> int:
-    """Start numba's threads and return their number. It shares OpenMP with torch, and resets the count."""
-    threads = torch.get_num_threads()
-    pool = int(numba.get_num_threads())
-    torch.set_num_threads(threads)
-    return pool
+def _on_threads(threads: int, threaded: Callable[..., bool], *arguments: Any) -> bool:
+    """numba shares torch's OpenMP threads. A team of another size would end some, and start them again."""
+    own_setting = numba.get_num_threads()
+    if torch.get_num_threads() != threads:  # the first call starts numba's pool, which overwrites this
+        torch.set_num_threads(threads)
+    threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+    if threads == own_setting:
+        return threaded(*arguments, threads)
+    numba.set_num_threads(threads)
+    try:
+        return threaded(*arguments, threads)
+    finally:
+        numba.set_num_threads(own_setting)
 
 
 @cache

@@ -75,8 +75,6 @@ class Regressor:
             raise InputError("there is nothing to fit: no intercept, and no input other than zeros")
         method = self.method if self.method != "auto" else "exact" if closed else "bgd"
         if method == "exact":
-            if self.lr is not None or self.epochs is not None:
-                raise InputError("lr and epochs are for descent; choose the method bgd or mbgd")
             weights, loss, converged, gradient_norm, epochs = exact.weights, exact.loss, True, 0.0, 0
             callback(Progress("exact", 0, 0, {"loss": loss}, loss))
         else:

@@ -1,4 +1,4 @@
-"""The losses and links, on numbers or arrays: numpy calls them, and torchhw.jit compiles them."""
+"""The losses and links, on numbers or arrays: numpy and the kernels share them."""
 
 from typing import Any
 
@@ -23,9 +23,11 @@ def loss_and_slope(prediction: Any, target: Any, quartic: bool, exp: bool) -> tu
 
 
 def curvature(linear: np.ndarray, target: np.ndarray, quartic: bool, exp: bool) -> np.ndarray:
-    """Each row's second derivative by `linear` = φ(x)ᵀw, without the exp link's term where that is negative."""
+    """Each row's second derivative by φ(x)ᵀw, without the exp link's term where that is negative."""
     prediction = np.exp(linear) if exp else linear
     bend = 12 * (prediction - target) ** 2 if quartic else np.full(len(linear), 2.0)
     if not exp:
         return bend
-    return np.asarray(bend * prediction**2 + np.maximum(loss_and_slope(prediction, target, quartic, exp)[1], 0))
+    return np.asarray(
+        bend * prediction**2 + np.maximum(loss_and_slope(prediction, target, quartic, exp)[1], 0)
+    )

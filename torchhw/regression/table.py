@@ -1,21 +1,17 @@
 """Reading a table as people save it: delimited or aligned text, or Parquet."""
 
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import reduce
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from pyarrow import csv
 
 from torchhw.errors import InputError, require_choice, require_count
 from torchhw.files import PathLike, read_text
-from torchhw.regression.cells import NumberStyle, is_number, is_text, mask, parse_numbers, to_numpy
-from torchhw.regression.layout import SPACES, find_layout, name_key, spaces_to_tabs
+from torchhw.regression.cells import NumberStyle, is_number, is_text, parse_numbers, to_numpy
+from torchhw.regression.delimited import read_rows
+from torchhw.regression.layout import find_layout, name_key
 
 MAX_COLUMNS = 20_000
 
@@ -102,7 +98,7 @@ def read_table(
     text = "".join(text.split("\n", layout.lines_above)[layout.lines_above :])
     if not text or text.isspace():
         raise InputError(f"{path} has no rows under its header")
-    columns, lines, broken = _read_cells(text, layout.separator, len(layout.header), layout.lines_above + 1)
+    columns, lines, broken = read_rows(text, layout.separator, len(layout.header), layout.lines_above + 1)
     names = [name or f"column{index + 1}" for index, name in enumerate(layout.header)]
     unnamed = frozenset(index for index, name in enumerate(layout.header) if layout.has_header and not name)
     style = NumberStyle(decimal, layout.decimal_marks, layout.separator)
@@ -121,64 +117,3 @@ def _read_parquet(path: PathLike, decimal: str | None) -> Table:
     names = [name.strip() for name in table.column_names]
     indexes = frozenset(index for index, name in enumerate(names) if name.startswith("__index_level_"))
     return Table(names, columns, np.arange(1, len(table) + 1), unnamed=indexes, style=NumberStyle(decimal))
-
-
-def _read_cells(
-    text: str, separator: str, width: int, first_line: int
-) -> tuple[list[pa.ChunkedArray], np.ndarray, dict[int, str]]:
-    """The cells of the rows of `width` cells, their lines, and the other non-blank lines."""
-    if separator == SPACES:
-        text, separator = "\n".join(map(spaces_to_tabs, text.split("\n"))), "\t"
-    elif f'{separator} "' in text:  # a quote opens a cell only right after the separator
-        text = re.sub(rf'("[^"]*")|({re.escape(separator)}) +(?=")', r"\1\2", text)
-    text = text if text.endswith("\n") else text + "\n"
-    misfits: dict[int, Any] = {}
-
-    def note_misfit(row: Any) -> str:
-        misfits[row.number - 1] = row
-        return "skip"
-
-    names = [str(index) for index in range(width)]
-    try:
-        columns = csv.read_csv(
-            pa.BufferReader(text.encode()),
-            csv.ReadOptions(
-                column_names=names, use_threads=False, block_size=2**24
-            ),  # one thread numbers rows
-            csv.ParseOptions(
-                delimiter=separator,
-                newlines_in_values=True,
-                ignore_empty_lines=False,
-                invalid_row_handler=note_misfit,
-            ),
-            csv.ConvertOptions(
-                check_utf8=False,
-                column_types=dict.fromkeys(names, pa.string()),
-                null_values=[""],
-                strings_can_be_null=True,
-                quoted_strings_can_be_null=width > 1,  # in one column, "" is how a missing cell is written
-            ),
-        ).columns
-    except pa.ArrowInvalid as error:
-        raise InputError(
-            f"the table has a row longer than 16 MB, or a quote that is never closed ({error})"
-        ) from error
-
-    is_row = np.ones(len(columns[0]) + len(misfits), bool)
-    is_row[list(misfits)] = False
-    heights = np.ones(len(is_row), np.int64)
-    if len(is_row) != text.count("\n"):  # quoted cells hold line ends
-        heights[is_row] += sum(pc.count_substring(cells, "\n").fill_null(0).to_numpy() for cells in columns)
-        heights[list(misfits)] += np.array([row.text.count("\n") for row in misfits.values()], np.int64)
-    lines = first_line + heights.cumsum() - heights
-    if heights.max() > 1 and text.count('"') % 2:
-        raise InputError(f"a quote on line {lines[heights > 1][-1]} is never closed")
-    broken = {
-        int(lines[at]): f"it has {row.actual_columns} cell{'s' * (row.actual_columns > 1)}, not {width}"
-        for at, row in misfits.items()
-        if row.text.strip(f' \t\u00a0"{separator}')
-    }
-    blank = reduce(pc.and_, (pc.utf8_is_space(cells).fill_null(True) for cells in columns))
-    if pc.any(blank).as_py():
-        columns = [cells.filter(pc.invert(blank)) for cells in columns]
-    return columns, lines[is_row][~mask(blank)], broken

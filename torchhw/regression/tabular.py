@@ -4,9 +4,11 @@ import re
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+from pyarrow import csv
 
 from torchhw.errors import InputError, require_count
 from torchhw.hardware import Ranks
@@ -101,6 +103,14 @@ class Predictions(NamedTuple):
     lines: np.ndarray
     values: np.ndarray  # NaN for a skipped line
     skipped: dict[int, str]
+
+    def write_csv(self, file: BinaryIO) -> None:
+        """Numbers alone, so nothing in it can act as a spreadsheet's formula."""
+        table = pa.table(
+            [self.lines, pa.array(self.values, mask=np.isnan(self.values))], ["line", "prediction"]
+        )
+        file.write(b"line,prediction\n")
+        csv.write_csv(table, file, csv.WriteOptions(include_header=False))
 
 
 def predict_table(model: Regressor, table: Table) -> Predictions:
