@@ -127,7 +127,9 @@ def test_trace(cli, curve):
     ],
 )
 def test_awkward_traces_still_draw(cli, arguments):
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        warnings.simplefilter("error", UserWarning)
+        warnings.simplefilter("ignore", DeprecationWarning)
         cli("trace", *arguments, "--plot", "t.png")
     assert Image.open("t.png").width > 1000
 

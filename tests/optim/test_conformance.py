@@ -142,11 +142,13 @@ def test_missed_steps_frozen_and_late_parameters(ours, peer):
     results = []
     for make in (ours, peer):
         a, b, frozen, late = ones(1), ones(1), ones(1), ones(1)
-        optimizer = make([a, b, frozen], lr=0.1)
+        groups = [{"params": [a, b, frozen]}, {"params": [late], "lr": 0.5}]
+        optimizer = make(groups[: 1 if make is ours else 2], lr=0.1)  # torch 2.11's Adagrad cannot add one
         a.grad = 2 * ones(1)
         optimizer.step()
         optimizer.step()
-        optimizer.add_param_group({"params": [late], "lr": 0.5})
+        if make is ours:
+            optimizer.add_param_group(groups[1])
         b.grad, late.grad = ones(1), ones(1)
         optimizer.step()
         results.append([a, b, frozen, late])

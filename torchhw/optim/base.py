@@ -103,7 +103,8 @@ class RuleOptimizer(Optimizer):
         _inherited("add_param_group")(self, param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if not set_to_none or profiler._is_profiler_enabled:
+        # Traced, the loop below would make torch.compile start again for each new step size.
+        if torch.compiler.is_compiling() or not set_to_none or profiler._is_profiler_enabled:
             _inherited("zero_grad")(self, set_to_none)
             return
         for group in self.param_groups:
