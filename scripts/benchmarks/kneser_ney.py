@@ -51,7 +51,7 @@ def main(train_path: str, test_path: str, unit: str = "word") -> None:
         train = lm.Corpus.read(train_path, vocabulary=lm.Vocabulary((*kept, "<unk>"), unit))
     test = lm.Corpus.read(test_path, vocabulary=train.vocabulary)
     ours, theirs = lm.fit(train).evaluate(test).perplexity, perplexity(train, test)
-    print(f"| {unit} | {len(train):,} | {theirs:.2f} | {ours:.2f} | {1 - ours / theirs:.1%} |")
+    print(f"| {unit} | {len(train):,} | {theirs:.5g} | {ours:.5g} | {1 - ours / theirs:.1%} |")
 
 
 if __name__ == "__main__":
