@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from torchhw.errors import InputError
+from torchhw.errors import InputError, require_count
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
 Item = TypeVar("Item")
@@ -66,6 +67,14 @@ class Ranks(NamedTuple):
 
             dist.all_gather_object(items, item)
         return items
+
+    def generator(self, seed: int | None) -> "np.random.Generator":
+        """A random generator of its own, the same on every rank."""
+        import numpy as np
+
+        if seed is not None:
+            require_count("seed", seed, 0)
+        return np.random.default_rng(self.gather(np.random.SeedSequence(seed))[0])
 
 
 ALONE = Ranks()

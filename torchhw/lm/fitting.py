@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 
 from torchhw.errors import InputError, require_count, require_non_negative
@@ -12,7 +11,7 @@ from torchhw.lm.calibration import Calibration
 from torchhw.lm.dense import LinearLM
 from torchhw.lm.language_model import LanguageModel
 from torchhw.lm.penalty import PenalisedAdam, penalised_state
-from torchhw.lm.sparse import NEVER, SparseLM
+from torchhw.lm.sparse import SparseLM, starting_bias
 from torchhw.lm.text import Corpus
 from torchhw.lm.training import descend, require_finite_loss
 from torchhw.optim import Adam, RuleOptimizer
@@ -59,9 +58,7 @@ def fit(
     optimizer: RuleOptimizer
     if dense:
         model = LinearLM(size, features or "outer", context, bias=True, device=place)
-        model.bias.data.copy_(
-            torch.from_numpy(np.bincount(corpus.ids, minlength=size) / events).log().clamp(min=NEVER)
-        )
+        model.bias.data.copy_(starting_bias(corpus))
         penalised = {"params": model.weight, "weight_decay": penalty / (_DENSE_VARIANCE * events)}
         groups: list[dict[str, Any]] = [penalised, {"params": model.bias}]
         optimizer = Adam(groups, **settings)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchhw.errors import InputError, require_choice, require_count, require_non_negative
 from torchhw.files import PathLike
+from torchhw.hardware import ALONE
 from torchhw.jit import kernel
 from torchhw.lm.dense import LOGITS_AT_ONCE, LinearLM
 from torchhw.lm.sparse import SparseLM
@@ -95,10 +96,9 @@ class LanguageModel:
         require_count("n", n, 1, MAX_SAMPLES)
         require_count("max_tokens", max_tokens)
         require_non_negative("temperature", temperature)
-        for name, value, least in (("top_k", top_k, 1), ("seed", seed, 0)):
-            if value is not None:
-                require_count(name, value, least)
-        random = np.random.default_rng(seed)
+        if top_k is not None:
+            require_count("top_k", top_k)
+        random = ALONE.generator(seed)
         start, context = self._context(prompt)
         lines = [list(start) for _ in range(n)]
         for growing in torch.arange(n).split(max(1, LOGITS_AT_ONCE // 4 // len(self.vocabulary))):

@@ -16,7 +16,13 @@ from torchhw.lm.scoring import Scorer
 from torchhw.lm.text import Corpus
 from torchhw.lm.trie import Links, Tally, Trie, build_trie, check_trie, descend, link, spread_entries
 
-NEVER = -40.0  # the starting bias of a token that the text lacks
+_NEVER = -40.0  # the starting bias of a token that the text lacks
+
+
+def starting_bias(corpus: Corpus) -> Tensor:
+    """Each token's log frequency."""
+    counts = np.bincount(corpus.ids, minlength=len(corpus.vocabulary))
+    return torch.from_numpy(counts / len(corpus)).log().clamp(min=_NEVER)
 
 
 class SparseLM(nn.Module):
@@ -39,9 +45,8 @@ class SparseLM(nn.Module):
             self.corpus = corpus
             self.trie, self.tally = build_trie(corpus, self.feature_map)
         self.weight = nn.Parameter(torch.from_numpy(np.zeros(len(self.trie.outcomes), np.float32)))
-        if self.tally:
-            frequencies = torch.from_numpy(self.tally.entries[: self.vocab_size] / self.tally.nodes[0])
-            self.bias.data.copy_(frequencies.log().clamp(min=NEVER))
+        if self.corpus:
+            self.bias.data.copy_(starting_bias(self.corpus))
         self._scorer: Scorer | None = None
 
     @property

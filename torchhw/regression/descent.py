@@ -75,7 +75,7 @@ def mbgd(
     inputs, targets = as_examples(X, y)
     problem = Problem(np.ascontiguousarray(inputs), targets, loss == "quartic", link == "exp", 1)
     ranks = Ranks.of(distributed)
-    random = generator(seed, ranks)
+    random = ranks.generator(seed)
     start = random.normal(0, 0.01, 1 + inputs.shape[1])
     if init is not None:
         given = as_array(init, "init").reshape(-1)
@@ -94,13 +94,6 @@ def mbgd(
     )
     fit = descent.run(problem, start, lr, epochs, decay, callback)
     return replace(fit, weights=like(X, fit.weights))
-
-
-def generator(seed: int | None, ranks: Ranks) -> np.random.Generator:
-    """A generator of its own, the same on every rank."""
-    if seed is not None:
-        require_count("seed", seed, 0)
-    return np.random.default_rng(ranks.gather(np.random.SeedSequence(seed))[0])
 
 
 def batching_of(rows: int, size: int | None, drop_last: bool, random: np.random.Generator) -> Batching:

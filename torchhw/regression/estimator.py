@@ -105,11 +105,11 @@ class Regressor:
         self, inputs: np.ndarray, targets: np.ndarray, exact: Solution, method: str, callback: Callback
     ) -> "Fit":
         from torchhw.regression.automatic import Settings, descend
-        from torchhw.regression.descent import Descent, batching_of, generator
+        from torchhw.regression.descent import Descent, batching_of
 
         ranks = Ranks.of(self.distributed)
         size = min(self.batch_size, len(inputs)) if method == "mbgd" else None
-        batching = batching_of(len(inputs), size, True, generator(self.seed, ranks))
+        batching = batching_of(len(inputs), size, True, ranks.generator(self.seed))
         shape = (self.loss == "quartic", self.link == "exp", self.fit_intercept)
         settings = Settings(*shape, self.lr, self.epochs, self.decay)
         return descend(

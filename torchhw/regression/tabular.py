@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
-from torchhw.errors import InputError, require_count
+from torchhw.errors import InputError
 from torchhw.hardware import Ranks
 from torchhw.progress import Callback, Progress, silent
 from torchhw.regression.cells import is_text
@@ -76,11 +76,7 @@ def fit_table(
     if holdout:
         if not 0 < (count := round(holdout * len(values))) < len(values):
             raise InputError(f"holding out {holdout:g} of {len(values)} rows leaves one side without any")
-        if model.seed is not None:
-            require_count("seed", model.seed, 0)
-        order = (
-            Ranks.of(model.distributed).gather(np.random.default_rng(model.seed))[0].permutation(len(values))
-        )
+        order = Ranks.of(model.distributed).generator(model.seed).permutation(len(values))
         held_out, values = Rows(values[order[:count], :-1], values[order[:count], -1]), values[order[count:]]
     training = Rows(values[:, :-1], values[:, -1])
 
