@@ -11,11 +11,11 @@ from torchhw.landscape import sweep, trace
 from torchhw.lm.sources import help_topics, xor_source
 from torchhw.progress import Progress
 from torchhw.regression import Regressor, fit_table
-from torchhw.regression.table import Table
 from torchhw.report.figures import BLUE, GREEN, ORANGE, new_figure, save_figure
 from torchhw.report.fit_plot import plot_fit
 from torchhw.report.sweep_plot import plot_sweep
 from torchhw.report.trace_plot import plot_trace
+from torchhw.tables.table import Table
 
 FOLDER = Path(__file__).parents[1] / "docs" / "pictures"
 

@@ -8,6 +8,9 @@ import torchhw
 
 ROOT = Path(torchhw.__file__).parent
 LAYERS = {
+    "storage": 0.3,
+    "runtime": 0.6,
+    "tables": 1,
     "optim": 1,
     "lm": 2,
     "regression": 2,
@@ -41,7 +44,9 @@ def test_no_package_imports_one_above_or_beside_it():
     for module, used in imports():
         own = module.split(".")[0]
         for other in {name.split(".")[0] for name in used} - {own}:
-            assert other not in LAYERS or LAYERS[other] < LAYERS.get(own, 0), f"{module} imports {other}"
+            assert other not in LAYERS or LAYERS[other] < LAYERS.get(own, 0.9 * (own == "__init__")), (
+                f"{module} imports {other}"
+            )
 
 
 def test_there_is_no_cycle():

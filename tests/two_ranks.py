@@ -18,7 +18,7 @@ from torchhw import lm
 from torchhw.cli import main
 from torchhw.lm.sources import random_source
 from torchhw.optim import OPTIMIZERS
-from torchhw.optim.fused import FusedBatch
+from torchhw.optim.engine.cpu_step import FusedBatch
 from torchhw.regression import Regressor, mbgd
 
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from torchhw import lm
-from torchhw.hardware import present_devices, resolve_device
 from torchhw.lm.sources import help_topics
 from torchhw.optim import Adam
 from torchhw.progress import Callback, Progress, silent
-from torchhw.regression.descent import mbgd
+from torchhw.regression.descent.textbook import mbgd
+from torchhw.runtime.device_choice import present_devices, resolve_device
 
 STEP_SIZES = (1_000, 100_000, 4_000_000)
 _REPEATS = 3

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchhw import InputError
-from torchhw.files import read_text
 from torchhw.lm import Corpus
+from torchhw.storage.files import read_text
 
 
 def test_events_and_contexts():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torchhw import DivergenceError, InputError
 from torchhw.optim import OPTIMIZERS
 from torchhw.regression import RegressionModel, bgd, least_squares, mbgd
-from torchhw.regression.epochs import shuffle
+from torchhw.regression.descent.compiled_epochs import shuffle
 
 RAW = ([100, 200, 300, 400], [250, 450, 650, 850])
 SMALL = ([0, 0.2, 0.4, 0.6], [1, 1.4, 1.8, 2.2])

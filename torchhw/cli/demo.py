@@ -10,7 +10,7 @@ from torchhw.cli.options import RUNS, Device, Json, Seed
 from torchhw.cli.output import curves_note, show, table
 from torchhw.cli.regress import equation
 from torchhw.cli.watching import new_run, watching
-from torchhw.hardware import resolve_device
+from torchhw.runtime.device_choice import resolve_device
 
 RACE_LRS = {"gd": 0.018, "momentum": 0.003, "adagrad": 0.3, "rmsprop": 0.02, "adam": 0.05}
 Part = tuple[dict[str, Any], list[str]]  # as JSON, and as lines
@@ -99,8 +99,8 @@ def _regression(folder: Path, device: str, seed: int) -> Part:
     import pyarrow as pa
 
     from torchhw.regression import Regressor, fit_table
-    from torchhw.regression.table import Table
     from torchhw.report.fit_plot import plot_fit
+    from torchhw.tables.table import Table
 
     random = np.random.default_rng(seed)
     speed = random.uniform(20, 130, 400)

@@ -7,7 +7,7 @@ from typer import Option
 from torchhw.cli.options import RUNS, Json, Logdir, Plot, Seed
 from torchhw.cli.output import curves_note, show, table, written_note
 from torchhw.cli.watching import check_outputs, new_run, watching
-from torchhw.hardware import present_devices
+from torchhw.runtime.device_choice import present_devices
 
 
 def devices(

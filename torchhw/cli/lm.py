@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from torchhw.cli.options import RUNS, Device, Encoding, Json, Logdir, Lr, Model, Seed, Steps, group, lower
-from torchhw.cli.output import curves_note, encoding_note, is_first_rank, show, table, written_note
+from torchhw.cli.output import curves_note, encoding_note, show, table, written_note
 from torchhw.cli.watching import check_outputs, new_run, watching
-from torchhw.hardware import torchrun_group
+from torchhw.runtime.ranks import Ranks, torchrun_group
 
 if TYPE_CHECKING:
-    from torchhw.lm.comparison import Compared
+    from torchhw.lm.dense.comparison import Compared
 
 app = group("Linear language models.", "torchhw lm fit book.txt --out book.safetensors")
 
@@ -128,7 +128,7 @@ def fit(
             corpus, features, context, valid=held_out, dense=dense, steps=steps, lr=lr, penalty=penalty,
             device=device, distributed=distributed, callback=callback,
         )  # fmt: skip
-        if is_first_rank():
+        if Ranks.current().is_first:
             model.save(out)
     weights = sum(parameter.numel() for parameter in model.module.parameters())
     scores = model.evaluate(held_out) if held_out else None

@@ -2,18 +2,15 @@
 
 import json
 import math
-import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from torchhw.runtime.ranks import Ranks
+
 _CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def is_first_rank() -> bool:
-    return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
 
 
 def printable(text: str) -> str:
@@ -22,7 +19,7 @@ def printable(text: str) -> str:
 
 
 def show(as_json: bool, result: Mapping[str, Any], lines: Iterable[str]) -> None:
-    if is_first_rank():
+    if Ranks.current().is_first:
         text = json.dumps(_strict(result), allow_nan=False) if as_json else "\n".join(map(printable, lines))
         print(text, flush=True)
 

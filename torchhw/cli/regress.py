@@ -11,13 +11,13 @@ import typer
 from typer import Argument, Option
 
 from torchhw.cli.options import Device, Encoding, Json, Logdir, Lr, Model, Plot, Seed, group, lower
-from torchhw.cli.output import curves_note, encoding_note, is_first_rank, printable, show, table, written_note
+from torchhw.cli.output import curves_note, encoding_note, printable, show, table, written_note
 from torchhw.cli.watching import check_outputs, new_run, watching
-from torchhw.files import replacing
-from torchhw.hardware import torchrun_group
+from torchhw.runtime.ranks import Ranks, torchrun_group
+from torchhw.storage.files import replacing
 
 if TYPE_CHECKING:
-    from torchhw.regression.tabular import TableFit
+    from torchhw.regression.table_fit import TableFit
 
 app = group("Regression on a table.", "torchhw regress fit cars.csv --target mpg")
 
@@ -86,9 +86,9 @@ def fit(
             degree, method, loss, link, intercept, lr, epochs, decay, batch_size, seed, device, distributed
         )
         fitted = fit_table(data, target, names, model, holdout, compare_degrees, callback)
-    if out and is_first_rank():
+    if out and Ranks.current().is_first:
         model.save(out)
-    if plot and is_first_rank():
+    if plot and Ranks.current().is_first:
         from torchhw.report.fit_plot import plot_fit
 
         plot_fit(fitted, plot)

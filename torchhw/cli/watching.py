@@ -6,19 +6,19 @@ from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 
-from torchhw.cli.output import is_first_rank
 from torchhw.errors import InputError
-from torchhw.files import require_writable
 from torchhw.progress import Callback, Progress
 from torchhw.report import ProgressBars, TensorBoardLog
 from torchhw.report.figures import require_picture_path
+from torchhw.runtime.ranks import Ranks
+from torchhw.storage.files import require_writable
 
 
 def check_outputs(
     out: Path | None = None, plot: Path | None = None, reads: tuple[Path | None, ...] = ()
 ) -> None:
     """Find a bad output path before the work, and never write over an input."""
-    if not is_first_rank():
+    if not Ranks.current().is_first:
         return
     if out and plot and out.resolve() == plot.resolve():
         raise InputError(f"--out and --plot are both {out}")
@@ -33,7 +33,7 @@ def check_outputs(
 
 def new_run(logdir: Path | None, command: str) -> Path | None:
     """A folder of this run's own under `logdir`: curves of two runs in one folder would be tangled."""
-    if logdir is None or not is_first_rank():
+    if logdir is None or not Ranks.current().is_first:
         return None
     name = f"{command}-{time.strftime('%Y%m%d-%H%M%S')}"
     folders = (logdir / (f"{name}-{number}" if number > 1 else name) for number in count(1))
@@ -44,7 +44,7 @@ def new_run(logdir: Path | None, command: str) -> Path | None:
 @contextmanager
 def watching(folder: Path | None, section: str = "") -> Iterator[Callback]:
     with ExitStack() as stack:
-        watchers: list[Callback] = [stack.enter_context(ProgressBars())] if is_first_rank() else []
+        watchers: list[Callback] = [stack.enter_context(ProgressBars())] if Ranks.current().is_first else []
         if folder:
             watchers.append(stack.enter_context(TensorBoardLog(folder, section)))
 

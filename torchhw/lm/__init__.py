@@ -1,14 +1,14 @@
 """Linear language models: dense ones beside their closed-form optimum, and a sparse one for real text."""
 
-from torchhw.lm.closed_form import Optimum, optimum, theta_star
-from torchhw.lm.comparison import compare
 from torchhw.lm.counts import Counts
-from torchhw.lm.dense import LinearLM
+from torchhw.lm.dense.closed_form import Optimum, optimum, theta_star
+from torchhw.lm.dense.comparison import compare
+from torchhw.lm.dense.model import LinearLM
+from torchhw.lm.dense.train import train
 from torchhw.lm.fitting import fit
 from torchhw.lm.language_model import Evaluation, LanguageModel
-from torchhw.lm.sparse import SparseLM
+from torchhw.lm.sparse.model import SparseLM
 from torchhw.lm.text import Corpus, Vocabulary
-from torchhw.lm.training import train
 
 __all__ = [
     "Corpus",

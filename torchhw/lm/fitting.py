@@ -6,16 +6,17 @@ from typing import Any
 import torch
 
 from torchhw.errors import InputError, require_count, require_non_negative
-from torchhw.hardware import Ranks, resolve_device
-from torchhw.lm.calibration import Calibration
-from torchhw.lm.dense import LinearLM
+from torchhw.lm.dense.model import LinearLM
+from torchhw.lm.dense.train import descend, require_finite_loss
 from torchhw.lm.language_model import LanguageModel
-from torchhw.lm.penalty import PenalisedAdam, penalised_state
-from torchhw.lm.sparse import SparseLM, starting_bias
+from torchhw.lm.sparse.calibration import Calibration
+from torchhw.lm.sparse.model import SparseLM, starting_bias
+from torchhw.lm.sparse.penalty import PenalisedAdam, penalised_state
 from torchhw.lm.text import Corpus
-from torchhw.lm.training import descend, require_finite_loss
 from torchhw.optim import Adam, RuleOptimizer
 from torchhw.progress import Callback, Progress, silent
+from torchhw.runtime.device_choice import resolve_device
+from torchhw.runtime.ranks import Ranks
 
 _FEWEST_STEPS, _MOST_STEPS = 40, 250
 _WEIGHT_UPDATES = 60_000_000  # a small model can afford more steps, and characters need them

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from torchhw.errors import InputError, require_choice, require_count, require_non_negative
-from torchhw.files import PathLike
-from torchhw.hardware import ALONE
-from torchhw.jit import kernel
-from torchhw.lm.dense import LOGITS_AT_ONCE, LinearLM
-from torchhw.lm.sparse import SparseLM
+from torchhw.lm.dense.model import LOGITS_AT_ONCE, LinearLM
+from torchhw.lm.sparse.model import SparseLM
+from torchhw.lm.sparse.trie import Trie
 from torchhw.lm.text import BOUNDARY, UNITS, UNKNOWN, Corpus, Vocabulary, composed
-from torchhw.lm.trie import Trie
-from torchhw.modelfile import open_model, write_model
+from torchhw.runtime.jit import kernel
+from torchhw.runtime.ranks import ALONE
+from torchhw.storage.files import PathLike
+from torchhw.storage.model_file import open_model, write_model
 
 MAX_SAMPLES = 1_000_000
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchhw.errors import InputError, require_choice
-from torchhw.files import PathLike, read_text, unify_line_ends
+from torchhw.storage.files import PathLike, read_text, unify_line_ends
 
 UNITS = ("word", "char")
 BOUNDARY = "\n"  # id 0; no token can be a line end, so no text spells it

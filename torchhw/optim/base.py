@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from torchhw.errors import InputError, require_choice, require_non_negative
-from torchhw.optim.plan import Plan, stage
-from torchhw.optim.program import Rule, program_for, signature_of
+from torchhw.optim.engine.batches import Plan, stage
+from torchhw.optim.engine.recording import Rule, program_for, signature_of
 from torchhw.optim.state import STEP, adopt_group, conform
 
 BACKENDS = ("auto", "tensor")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchhw.errors import InputError
-from torchhw.optim.plan import in_plain_memory
+from torchhw.optim.engine.batches import in_plain_memory
 
 STEP = "step"
 _LARGE = 32_768  # elements: from here on torch uses threads

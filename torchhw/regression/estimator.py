@@ -7,18 +7,19 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from torchhw.errors import InputError, require_choice, require_count
-from torchhw.files import PathLike
-from torchhw.hardware import Ranks, resolve_device
-from torchhw.modelfile import open_model, write_model
 from torchhw.progress import Callback, Progress, silent
-from torchhw.regression.arrays import as_examples, as_inputs, column_names, like, require_finite
-from torchhw.regression.basis import Basis
-from torchhw.regression.exact import Solution, solve
+from torchhw.regression.array_inputs import as_examples, as_inputs, column_names, like, require_finite
+from torchhw.regression.closed_form.solve import Solution, solve
 from torchhw.regression.losses import POWERS, check_loss
-from torchhw.regression.terms import MAX_FITTED_TERMS, count_terms, term_names
+from torchhw.regression.polynomials.scaled import Basis
+from torchhw.regression.polynomials.terms import MAX_FITTED_TERMS, count_terms, term_names
+from torchhw.runtime.device_choice import resolve_device
+from torchhw.runtime.ranks import Ranks
+from torchhw.storage.files import PathLike
+from torchhw.storage.model_file import open_model, write_model
 
 if TYPE_CHECKING:
-    from torchhw.regression.descent import Fit
+    from torchhw.regression.descent.textbook import Fit
 
 METHODS = ("auto", "exact", "bgd", "mbgd")
 _SAVED_RESULTS = ("method_", "loss_", "best_loss_", "converged_", "gradient_norm_", "n_iter_", "dependent_")
@@ -104,8 +105,8 @@ class Regressor:
     def _descend(
         self, inputs: np.ndarray, targets: np.ndarray, exact: Solution, method: str, callback: Callback
     ) -> "Fit":
-        from torchhw.regression.automatic import Settings, descend
-        from torchhw.regression.descent import Descent, batching_of
+        from torchhw.regression.descent.preconditioned import Settings, descend
+        from torchhw.regression.descent.textbook import Descent, batching_of
 
         ranks = Ranks.of(self.distributed)
         size = min(self.batch_size, len(inputs)) if method == "mbgd" else None

@@ -1,6 +1,6 @@
 """Showing results: TensorBoard logs, progress bars and pictures."""
 
-from torchhw.report.bars import ProgressBars
-from torchhw.report.curves import TensorBoardLog
+from torchhw.report.progress_bars import ProgressBars
+from torchhw.report.tensorboard_log import TensorBoardLog
 
 __all__ = ["ProgressBars", "TensorBoardLog"]

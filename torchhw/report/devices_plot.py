@@ -3,8 +3,8 @@
 from itertools import cycle
 
 from torchhw.devices import Measurement
-from torchhw.files import PathLike
 from torchhw.report.figures import BLUE, GREEN, ORANGE, PURPLE, new_figure, save_figure
+from torchhw.storage.files import PathLike
 
 
 def plot_devices(measurements: list[Measurement], path: PathLike) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchhw.errors import InputError
-from torchhw.files import PathLike, replacing, require_writable
+from torchhw.storage.files import PathLike, replacing, require_writable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -3,9 +3,9 @@
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from torchhw.files import PathLike
-from torchhw.regression.tabular import TableFit
+from torchhw.regression.table_fit import TableFit
 from torchhw.report.figures import BLUE, ORANGE, literal, new_figure, save_figure
+from torchhw.storage.files import PathLike
 
 _MOST_POINTS = 3000
 _GROUPS = (("training", BLUE, "o"), ("held out", ORANGE, "^"))

@@ -9,9 +9,9 @@ from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from torchhw.files import PathLike
 from torchhw.landscape import Map, Sweep
 from torchhw.report.figures import literal, new_figure, save_figure, style_of
+from torchhw.storage.files import PathLike
 
 _UNSETTLED, _DIVERGED = "#F2F2F2", "#A6A6A6"
 _SPEEDS = "viridis_r"

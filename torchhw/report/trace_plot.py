@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from torchhw.files import PathLike, replacing
 from torchhw.landscape import Trace
 from torchhw.report.figures import (
     ANIMATIONS,
@@ -19,6 +18,7 @@ from torchhw.report.figures import (
     save_figure,
     style_of,
 )
+from torchhw.storage.files import PathLike, replacing
 
 _DASHES: tuple[Any, ...] = ("-", "--", ":", "-.")
 _FAR = 1e30  # matplotlib overflows on a diverged run's numbers

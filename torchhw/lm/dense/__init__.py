@@ -1,0 +1,1 @@
+"""The textbook models as an `nn.Linear`, their training, and their closed-form optimum."""

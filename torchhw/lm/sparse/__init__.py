@@ -1,0 +1,1 @@
+"""The same model at word scale: a weight only for what the training text holds."""

@@ -1,0 +1,92 @@
+"""Kernels on sorted rows: row r is `values[starts[r]:starts[r + 1]]`."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from torchhw.errors import InputError
+from torchhw.runtime.jit import helper, kernel
+
+Index = np.uint32  # unsigned, so that numba does not test each subscript for a negative value
+MAX_INDEX = 2**31 - 1  # torch reads the same arrays as int32
+
+
+def starts_of(rows: np.ndarray, row_count: int, first: int = 0) -> np.ndarray:
+    """The starts of rows laid out from position `first`, given each item's row."""
+    starts = np.full(row_count + 1, first, Index)
+    starts[1:] += np.bincount(rows, minlength=row_count).cumsum(dtype=Index)
+    return starts
+
+
+@helper
+def find(starts: np.ndarray, values: np.ndarray, row: int | np.int64, value: int) -> int:
+    """The position of `value` in a row, or 0. Position 0 belongs to a row that is never searched."""
+    low = np.uint64(starts[row])
+    size = np.uint64(starts[row + 1]) - low
+    if size == 0:
+        return 0
+    while size > 1:  # without branches on the data, which would be mispredicted half the time
+        half = size >> np.uint64(1)
+        low += half * np.uint64(values[low + half] <= value)
+        size -= half
+    return np.int64(low) if values[low] == value else 0  # type: ignore[return-value]
+
+
+class Overlap(NamedTuple):
+    """For pair p and t in `starts[p]:starts[p + 1]`, positions `left[t]` and `right[t]` hold one value."""
+
+    starts: np.ndarray
+    left: np.ndarray
+    right: np.ndarray
+
+
+def overlap(
+    starts: np.ndarray, values: np.ndarray, left: np.ndarray, right: np.ndarray, size: int
+) -> Overlap:
+    """The values below `size` that rows `left[p]` and `right[p]` share. Fastest with equal lefts adjacent."""
+    left, right = left.astype(np.int64), right.astype(np.int64)
+    most = int(np.minimum(starts[left + 1] - starts[left], starts[right + 1] - starts[right]).sum())
+    # Only the pages that are written take memory, so ask for the worst case and shrink afterwards.
+    room = min(most + 1, MAX_INDEX)
+    found = Overlap(np.zeros(len(left) + 1, Index), np.empty(room, Index), np.empty(room, Index))
+    terms = _intersect(starts, values, left, right, np.zeros(size, Index), *found)
+    if terms < 0:
+        raise InputError(f"the text has more than {MAX_INDEX:,} terms that join two tokens of context")
+    found.left.resize(terms, refcheck=False)
+    found.right.resize(terms, refcheck=False)
+    return found
+
+
+@kernel
+def _intersect(
+    starts: np.ndarray,
+    values: np.ndarray,
+    lefts: np.ndarray,
+    rights: np.ndarray,
+    position_of: np.ndarray,
+    term_starts: np.ndarray,
+    left_terms: np.ndarray,
+    right_terms: np.ndarray,
+) -> int:
+    terms = 0
+    for pair in range(len(lefts)):
+        left, right = lefts[pair], rights[pair]
+        low, high = starts[left], starts[left + 1]
+        if terms + high - low >= MAX_INDEX:
+            return -1
+        if pair == 0 or left != lefts[pair - 1]:
+            for position in range(low, high):
+                position_of[values[position]] = position
+        # Each loop writes a term whether or not it matches, and keeps it only if it does.
+        if starts[right + 1] - starts[right] < 12 * (high - low):
+            for position in range(starts[right], starts[right + 1]):
+                match = position_of[values[position]]
+                left_terms[np.uint64(terms)], right_terms[np.uint64(terms)] = match, position
+                terms += (match >= low) & (match < high)
+        else:
+            for position in range(low, high):
+                match = find(starts, values, right, values[position])
+                left_terms[terms], right_terms[terms] = position, match
+                terms += match > 0
+        term_starts[pair + 1] = terms
+    return terms

@@ -1,0 +1,1 @@
+"""Batch and mini-batch descent: as in the textbook, and preconditioned for `Regressor`."""

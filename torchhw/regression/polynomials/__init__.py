@@ -1,0 +1,1 @@
+"""The terms of a polynomial: their order, their values, and a well-scaled form of them."""

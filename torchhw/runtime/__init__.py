@@ -1,0 +1,1 @@
+"""The machine under the mathematics: compiled kernels, threads, devices and ranks."""
