@@ -1,45 +1,31 @@
-"""Compiling with numba, through a disk cache that is never stale and never in the way.
+"""Compiling functions with numba, through the kernel cache.
 
-numba's own cache misses edits to a function's callees, cannot hold generated code, fails on a full or
-read-only disk, and shares one index among processes. This one keeps each compiled function in a file of
-its own, written atomically and named by a digest of all that went into it.
+A kernel that calls generated code must have that code's digest in its `__qualname__`, which keys the cache.
 """
 
-import hashlib
-import os
-import pickle
-import sys
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-import numpy as np
-from numba.core.caching import NullCache
-from numba.core.compiler import CompileResult
-from numba.core.runtime import rtsys
-from numba.core.serialize import dumps
-from platformdirs import user_cache_path
+from numba import types
 
-from torchhw.errors import InputError
-from torchhw.storage.files import replacing
+from torchhw.runtime.kernel_cache import KernelFiles
+from torchhw.runtime.numba_private import WITHOUT_REFERENCE_COUNTS, cached_c_function, cached_function
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_REORDERED_SUMS = {"reassoc", "contract"}
 
 
-def kernel(function: Function, **options: Any) -> Function:
-    """Compile `function` on its first call. One that calls generated code has its digest in its name."""
-    compiled = numba.njit(**_OPTIONS | options)(function)
-    compiled._cache = _DiskCache(f"{function.__module__}.{function.__qualname__}")
-    return cast(Function, compiled)
+def kernel(function: Function, allocates: bool = True, **options: Any) -> Function:
+    """Compile `function` on its first call. One that makes no arrays is quicker with `allocates=False`."""
+    options = _OPTIONS | options | ({} if allocates else WITHOUT_REFERENCE_COUNTS)
+    return cast(Function, cached_function(function, options, _files(function)))
 
 
-def summing_kernel(function: Function, **options: Any) -> Function:
+def summing_kernel(function: Function, allocates: bool = True, **options: Any) -> Function:
     """A kernel whose sums may be reordered, so that they vectorise."""
-    return kernel(function, fastmath={"reassoc", "contract"}, **options)
+    return kernel(function, allocates, fastmath=_REORDERED_SUMS, **options)
 
 
 def helper(function: Function) -> Function:
@@ -47,37 +33,12 @@ def helper(function: Function) -> Function:
     return cast(Function, numba.njit(**_OPTIONS, no_cpython_wrapper=True, forceinline=True)(function))
 
 
-def cache_folder() -> Path:
-    chosen = os.environ.get("NUMBA_CACHE_DIR")
-    return Path(chosen) / "torchhw" if chosen else user_cache_path("torchhw")
+def range_kernel(function: Callable[[int, int, int], None], summing: bool = False) -> Any:
+    """Compile `function(start, stop, address)` now, as a C function that torch's threads can call."""
+    options = {"error_model": "numpy", "fastmath": _REORDERED_SUMS if summing else False}
+    signature = types.void(types.int64, types.int64, types.int64)
+    return cached_c_function(function, signature, options | WITHOUT_REFERENCE_COUNTS, _files(function))
 
 
-@cache
-def _source_digest() -> str:
-    """A digest of the package, less the parts that no kernel can call."""
-    paths = sorted(Path(__file__).parents[1].rglob("*.py"))
-    sources = (path.read_bytes() for path in paths if path.parent.name not in ("cli", "report"))
-    return hashlib.sha256(b"".join(sources)).hexdigest()
-
-
-class _DiskCache(NullCache):  # type: ignore[misc]
-    def __init__(self, identity: str) -> None:
-        self.identity = identity
-
-    def _path(self, signature: Any, context: Any) -> Path:
-        versions = (sys.version, numba.__version__, np.__version__, numba.config.BOUNDSCHECK)
-        key = (self.identity, _source_digest(), str(signature), context.codegen().magic_tuple(), versions)
-        return cache_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.kernel"
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        try:
-            parts = pickle.loads(self._path(signature, context).read_bytes())
-        except (OSError, EOFError, pickle.UnpicklingError):
-            return None
-        rtsys.initialize(context)  # all that compiled code needs; numba's full start-up takes far longer
-        return CompileResult._rebuild(context, *parts)
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        # Without a cache the next process only compiles again.
-        with suppress(OSError, InputError), replacing(self._path(signature, result.target_context)) as draft:
-            draft.write_bytes(dumps(result._reduce()))
+def _files(function: Callable[..., Any]) -> KernelFiles:
+    return KernelFiles(f"{function.__module__}.{function.__qualname__}")

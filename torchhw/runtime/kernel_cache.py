@@ -1,0 +1,78 @@
+"""A disk cache for compiled kernels that is never stale and never in the way.
+
+numba's own cache misses edits to a function's callees, cannot hold generated code, fails on a full or
+read-only disk, and shares one index among processes. This one keeps each compiled function in a file of
+its own, written atomically and named by a digest of all that went into it. A file starts with a checksum,
+since damaged machine code would crash the process.
+"""
+
+import hashlib
+import os
+import sys
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import numba
+import numpy as np
+from platformdirs import user_cache_path
+
+from torchhw.errors import InputError
+from torchhw.storage.files import replacing
+
+_PACKAGE = Path(__file__).parents[1]
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_DAY = 24 * 3600
+_KEPT_UNUSED = 30 * _DAY
+_MOST_FILES = 1000  # about 40 MB; all of torchhw's own kernels are under a hundred
+
+
+class KernelFiles:
+    """The cached machine code of the function with this name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def read(self, key: str) -> bytes | None:
+        path = self._path(key)
+        try:
+            content = path.read_bytes()
+        except OSError:
+            return None
+        with suppress(OSError):
+            if path.stat().st_mtime < time.time() - _DAY:
+                os.utime(path)  # still in use, so not to be cleared away
+        checksum, code = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+        return code if checksum == hashlib.sha256(code).digest() else None
+
+    def write(self, key: str, code: bytes) -> None:
+        with suppress(OSError, InputError):  # without a cache the next process only compiles again
+            with replacing(self._path(key)) as draft:
+                draft.write_bytes(hashlib.sha256(code).digest() + code)
+            _clear_unused()
+
+    def _path(self, key: str) -> Path:
+        versions = (sys.version, numba.__version__, np.__version__, numba.config.BOUNDSCHECK)
+        digest = hashlib.sha256(repr((self.name, key, _source_digest(), versions)).encode())
+        return _folder() / f"{digest.hexdigest()[:32]}.kernel"
+
+
+def _folder() -> Path:
+    chosen = os.environ.get("NUMBA_CACHE_DIR")
+    return Path(chosen) / "torchhw" if chosen else user_cache_path("torchhw")
+
+
+@cache
+def _source_digest() -> str:
+    """A digest of the whole package: a kernel may call, or take a constant from, any part of it."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))).hexdigest()
+
+
+def _clear_unused() -> None:
+    """Every upgrade and every edited rule leaves files that nothing will ask for again."""
+    last_uses = {path: path.stat().st_mtime for path in _folder().glob("*.kernel")}
+    newest_first = sorted(last_uses, key=last_uses.__getitem__, reverse=True)
+    for place, path in enumerate(newest_first):
+        if place >= _MOST_FILES or last_uses[path] < time.time() - _KEPT_UNUSED:
+            path.unlink(missing_ok=True)
