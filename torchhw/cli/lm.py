@@ -11,7 +11,7 @@ from torchhw.cli.watching import check_outputs, new_run, watching
 from torchhw.runtime.ranks import Ranks, torchrun_group
 
 if TYPE_CHECKING:
-    from torchhw.lm.dense.comparison import Compared
+    from torchhw.lm import Compared, Evaluation
 
 app = group("Linear language models.", "torchhw lm fit book.txt --out book.safetensors")
 
@@ -43,26 +43,35 @@ def compare(
 
         corpus = lm.Corpus.read(text, unit, encoding=encoding)
         counts = lm.Counts.of(corpus)
-        options = {"batch_size": batch_size, "optimizer": optimizer, "seed": seed, "distributed": distributed}
-        models = lm.compare(counts, device, callback, steps=steps, lr=lr, **options)  # type: ignore[arg-type]
-    trained = any(model.loss is not None for model in models)
+        models = lm.compare(
+            counts,
+            device,
+            callback,
+            steps=steps,
+            lr=lr,
+            batch_size=batch_size,
+            optimizer=optimizer,
+            seed=seed,
+            distributed=distributed,
+        )
+    too_large = [model.loss is None for model in models]
+    curves = None if all(too_large) else folder
     result = {
         "events": len(corpus),
         "vocabulary": len(corpus.vocabulary),
         "entropy": counts.entropy(),
         "models": comparison_json(models),
         "encoding": corpus.encoding,
-        "logdir": folder if trained else None,
+        "logdir": curves,
     }
     lines = [
         *encoding_note(text, corpus.encoding),
         f"{len(corpus):,} events, {len(corpus.vocabulary):,} tokens, entropy {result['entropy']:.6f}",
         *table(COMPARISON_HEADER, map(comparison_row, models)),
-        *["A model too large to train densely has no loss; `torchhw lm fit` trains a sparse one."]
-        * any(model.loss is None for model in models),
-        *curves_note(folder if trained else None),
     ]
-    show(as_json, result, lines)
+    if any(too_large):
+        lines.append("A model too large to train densely has no loss; `torchhw lm fit` trains a sparse one.")
+    show(as_json, result, lines + curves_note(curves))
 
 
 COMPARISON_HEADER = ("features", "weights", "loss", "best possible", "approximation error")
@@ -71,7 +80,8 @@ COMPARISON_HEADER = ("features", "weights", "loss", "best possible", "approximat
 def comparison_row(model: "Compared") -> list[str]:
     bound = "" if model.best.exact else "≤ "
     loss = "too large" if model.loss is None else f"{model.loss:.6f}"
-    return [model.features, f"{model.weights:,}", loss, *(f"{bound}{value:.6f}" for value in model.best[:2])]
+    best, error = f"{bound}{model.best.loss:.6f}", f"{bound}{model.best.approximation_error:.6f}"
+    return [model.features, f"{model.weights:,}", loss, best, error]
 
 
 def comparison_json(models: list["Compared"]) -> dict[str, Any]:
@@ -125,9 +135,18 @@ def fit(
         vocabulary = corpus.with_unknown().vocabulary
         held_out = lm.Corpus.read(valid, vocabulary=vocabulary, encoding=encoding) if valid else None
         model = lm.fit(
-            corpus, features, context, valid=held_out, dense=dense, steps=steps, lr=lr, penalty=penalty,
-            device=device, distributed=distributed, callback=callback,
-        )  # fmt: skip
+            corpus,
+            features,
+            context,
+            valid=held_out,
+            dense=dense,
+            steps=steps,
+            lr=lr,
+            penalty=penalty,
+            device=device,
+            distributed=distributed,
+            callback=callback,
+        )
         if Ranks.current().is_first:
             model.save(out)
     weights = sum(parameter.numel() for parameter in model.module.parameters())
@@ -145,11 +164,10 @@ def fit(
         *encoding_note(text, corpus.encoding),
         f"{len(corpus):,} events, {len(vocabulary):,} tokens, {weights:,} weights",
         f"Training loss {model.training_loss:.4f}",
-        *([f"Validation loss {scores.loss:.4f}, perplexity {scores.perplexity:.2f}"] if scores else []),
-        *written_note(out),
-        *curves_note(folder),
     ]
-    show(as_json, result, lines)
+    if scores:
+        lines.append(f"Validation loss {scores.loss:.4f}, perplexity {scores.perplexity:.2f}")
+    show(as_json, result, lines + written_note(out) + curves_note(folder))
 
 
 @app.command("eval", epilog="Example: torchhw lm eval model.safetensors test.txt --per-line")
@@ -161,27 +179,40 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a text: perplexity with and without unknown words."""
-    model.stat(), text.stat()
+    model.stat()
+    text.stat()
     from torchhw import lm
 
     loaded = lm.LanguageModel.load(model)
     corpus = lm.Corpus.read(text, vocabulary=loaded.vocabulary, encoding=encoding)
     scores = loaded.evaluate(corpus)
-    result: dict[str, Any] = {key: x for key, x in scores._asdict().items() if not key.startswith("line")}
-    result["encoding"] = corpus.encoding
+    result: dict[str, Any] = {
+        "events": scores.events,
+        "unknown": scores.unknown,
+        "loss": scores.loss,
+        "perplexity": scores.perplexity,
+        "perplexity_known": scores.perplexity_known,
+        "encoding": corpus.encoding,
+    }
     lines = encoding_note(text, corpus.encoding)
     if per_line:
-        rows = list(zip(*(column.tolist() for column in scores[-3:])))
-        result["lines"] = [dict(zip(("line", "events", "log_probability"), row)) for row in rows]
-        lines += table(
-            ("line", "events", "log probability"), ((n, e, f"{p:.4f}") for n, e, p in rows), left=0
-        )
+        result["lines"] = _line_scores(scores)
+        rows = ((row["line"], row["events"], f"{row['log_probability']:.4f}") for row in result["lines"])
+        lines += table(("line", "events", "log probability"), rows, left=0)
     lines += [
         f"{scores.events:,} events, {scores.unknown:,} of them unknown words",
         f"Loss {scores.loss:.4f}, perplexity {scores.perplexity:.2f} "
         f"({scores.perplexity_known:.2f} on known words)",
     ]
     show(as_json, result, lines)
+
+
+def _line_scores(scores: "Evaluation") -> list[dict[str, Any]]:
+    columns = (scores.line_numbers, scores.line_events, scores.line_log_probabilities)
+    return [
+        {"line": line, "events": events, "log_probability": log_probability}
+        for line, events, log_probability in zip(*(column.tolist() for column in columns))
+    ]
 
 
 @app.command(epilog='Example: torchhw lm sample model.safetensors --n 5 --prompt "Alice was" --top-k 40')

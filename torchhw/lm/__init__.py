@@ -2,15 +2,17 @@
 
 from torchhw.lm.counts import Counts
 from torchhw.lm.dense.closed_form import Optimum, optimum, theta_star
-from torchhw.lm.dense.comparison import compare
+from torchhw.lm.dense.comparison import Compared, compare
 from torchhw.lm.dense.model import LinearLM
 from torchhw.lm.dense.train import train
 from torchhw.lm.fitting import fit
 from torchhw.lm.language_model import Evaluation, LanguageModel
 from torchhw.lm.sparse.model import SparseLM
-from torchhw.lm.text import Corpus, Vocabulary
+from torchhw.lm.text import Corpus
+from torchhw.lm.vocabulary import Vocabulary
 
 __all__ = [
+    "Compared",
     "Corpus",
     "Counts",
     "Evaluation",

@@ -1,7 +1,7 @@
 """A source as weights on (context, next token): all that a loss depends on."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,40 +9,83 @@ from torch import Tensor
 from torchhw.errors import InputError
 from torchhw.lm.text import Corpus
 
+_SUM_TOLERANCE = 1e-5  # probabilities in float32 sum to 1 only this closely
 
-def distinct_pairs(
-    major: Tensor, minor: Tensor, size: int, inverse: bool = True
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The distinct (major, minor) in order, how often each occurs, and which of them each given pair is.
 
-    Without `inverse` the last is left empty, which is faster.
-    """
+class Pairs(NamedTuple):
+    """Distinct pairs of integers, sorted by `major` and then by `minor`, and how often each occurs."""
+
+    major: Tensor
+    minor: Tensor
+    times: Tensor
+
+
+def distinct_pairs(major: Tensor, minor: Tensor, size: int) -> Pairs:
+    """The distinct `(major[i], minor[i])`, where each minor is below `size`."""
     keys = torch.add(minor, major.long(), alpha=size)
-    if inverse:
-        keys, order = keys.sort()
-        keys, groups, times = keys.unique_consecutive(return_inverse=True, return_counts=True)
-        which = torch.empty_like(order).scatter_(0, order, groups)
+    if keys.is_cpu:
+        keys.numpy().sort()  # faster than torch's sort, which also finds the order
     else:
-        keys.numpy().sort()
-        keys, times = keys.unique_consecutive(return_counts=True)
-        which = keys.new_empty(0)
+        keys = keys.sort().values
+    keys, times = keys.unique_consecutive(return_counts=True)
+    return _unpacked(keys, times, size)
+
+
+def group_pairs(major: Tensor, minor: Tensor, size: int) -> tuple[Pairs, Tensor]:
+    """`distinct_pairs`, and which of them each given pair is."""
+    keys, order = torch.add(minor, major.long(), alpha=size).sort()
+    keys, groups, times = keys.unique_consecutive(return_inverse=True, return_counts=True)
+    return _unpacked(keys, times, size), torch.empty_like(order).scatter_(0, order, groups)
+
+
+def _unpacked(keys: Tensor, times: Tensor, size: int) -> Pairs:
     major = keys // size
-    return major, keys.sub_(major, alpha=size), times, which
+    return Pairs(major, keys.sub_(major, alpha=size), times)
 
 
 @dataclass(frozen=True, eq=False)
 class Counts:
-    """`contexts[rows[i]]` is followed by `outcomes[i]` with weight `weights[i]` > 0, sorted by row."""
+    """How often each token follows each context. Make one with `of` or `from_table`.
 
-    contexts: Tensor  # distinct, in reading order
+    A loss depends on a text only through these, so they can stand wherever a dense model takes a corpus.
+    Context `contexts[rows[i]]` is followed by `outcomes[i]` with the weight `weights[i]`. All are on the CPU.
+
+    Attributes:
+        contexts: The distinct contexts, of shape (contexts, tokens), in reading order.
+        rows: The context of each (context, outcome) that occurs, sorted.
+        outcomes: The outcome of each.
+        weights: Its count or its probability, in float64 and above 0.
+        vocab_size: How many tokens there are.
+
+    Example:
+        >>> from torchhw.lm import Corpus, Counts
+        >>> counts = Counts.of(Corpus.from_text("a a a"), context=1)
+        >>> counts.contexts.tolist(), counts.table().tolist()
+        ([[0], [1]], [[0.0, 1.0], [1.0, 2.0]])
+    """
+
+    contexts: Tensor
     rows: Tensor
     outcomes: Tensor
-    weights: Tensor  # float64
+    weights: Tensor
     vocab_size: int
 
     @classmethod
     def of(cls, source: "Corpus | Counts", context: int = 2) -> "Counts":
-        """A corpus's counts with `context` tokens, or given counts with only their last `context`."""
+        """Count a corpus, or shorten the contexts of given counts.
+
+        Args:
+            source: A corpus, or counts with at least `context` tokens.
+            context: How many of the last tokens tell contexts apart.
+
+        Returns:
+            The counts.
+
+        Example:
+            >>> from torchhw.lm import Corpus, Counts
+            >>> Counts.of(Corpus.from_text("a a a")).contexts.tolist()
+            [[0, 0], [0, 1], [1, 1]]
+        """
         if isinstance(source, Corpus):
             contexts, outcomes = source.examples(context)
             return cls._merged(contexts, outcomes, None, len(source.vocabulary))
@@ -54,19 +97,35 @@ class Counts:
 
     @classmethod
     def from_table(cls, table: Any, context_weights: Any = None) -> "Counts":
-        """The source f*: `table[b, a, w]` is f*(w | b, a), in reading order, or `table[a, w]` is f*(w | a).
+        """A source with a known distribution f* of the next token.
 
-        `context_weights[b, a]` or `[a]` is the distribution over contexts, uniform by default.
+        Args:
+            table: `table[b, a, w]` is f*(w | b, a), in reading order, or `table[a, w]` is f*(w | a).
+            context_weights: How likely each context is, by `[b, a]` or `[a]`. The default is uniform.
+
+        Returns:
+            Counts with two tokens of context, whose weights sum to 1.
+
+        Raises:
+            InputError: If a shape is wrong, or the table does not hold probabilities.
+
+        Example:
+            >>> from torchhw.lm import Counts
+            >>> coin = Counts.from_table([[0.5, 0.5], [0.5, 0.5]])
+            >>> round(coin.entropy(), 4)
+            0.6931
         """
-        table = torch.as_tensor(table, dtype=torch.float64)
+        table = torch.as_tensor(table, dtype=torch.float64, device="cpu")
         if table.dim() not in (2, 3) or len(set(table.shape)) != 1 or not table.numel():
             raise InputError(f"f* must have shape (m, m) or (m, m, m); got {tuple(table.shape)}")
         totals = table.sum(-1, keepdim=True)
-        if not ((table >= 0).all() and ((totals - 1).abs() < 1e-5).all()):
+        holds_probabilities = (table >= 0).all() and ((totals - 1).abs() < _SUM_TOLERANCE).all()
+        if not holds_probabilities:
             raise InputError("f* must hold probabilities that sum to 1 along its last dimension")
-        shares = torch.ones(table.shape[:-1]) if context_weights is None else context_weights
-        shares = torch.as_tensor(shares, dtype=torch.float64)
-        if shares.shape != table.shape[:-1] or not ((shares >= 0).all() and 0 < shares.sum() < torch.inf):
+        shares = table.new_ones(table.shape[:-1]) if context_weights is None else context_weights
+        shares = torch.as_tensor(shares, dtype=torch.float64, device="cpu")
+        can_be_normalised = (shares >= 0).all() and 0 < shares.sum() < torch.inf
+        if shares.shape != table.shape[:-1] or not can_be_normalised:
             raise InputError(f"context_weights must be non-negative, of shape {tuple(table.shape[:-1])}")
         size = len(table)
         joint = (shares[..., None] * table / totals).expand(size, size, size)
@@ -75,31 +134,51 @@ class Counts:
 
     @classmethod
     def _merged(cls, contexts: Tensor, outcomes: Tensor, weights: Tensor | None, size: int) -> "Counts":
+        """Add up equal events. Without `weights`, each counts once."""
         rows, distinct = torch.zeros_like(outcomes), contexts.new_empty(1, 0)
-        for tokens in contexts.T.flip(0):  # so that contexts with one last token are neighbours
-            shorter, older, _, rows = distinct_pairs(rows, tokens, size)
-            distinct = torch.column_stack([older, distinct[shorter]])
-        rows, outcomes, times, merged = distinct_pairs(rows, outcomes, size)
-        return cls(
-            distinct, rows, outcomes, times.double() if weights is None else merged.bincount(weights), size
-        )
+        for older in contexts.T.flip(0):  # newest first, so that contexts with one last token are neighbours
+            longer, rows = group_pairs(rows, older, size)
+            distinct = torch.column_stack([longer.minor, distinct[longer.major]])
+        cells, cell_of_event = group_pairs(rows, outcomes, size)
+        sums = cells.times.double() if weights is None else cell_of_event.bincount(weights)
+        return cls(distinct, cells.major, cells.minor, sums, size)
 
     def given(self, columns: list[int]) -> "Counts":
-        """The counts that remain when only these columns of the contexts are known."""
-        return self._merged(
-            self.contexts[:, columns][self.rows], self.outcomes, self.weights, self.vocab_size
-        )
+        """The counts that remain when only some tokens of each context are known.
+
+        Args:
+            columns: The columns of `contexts` to keep. `[-1]` is the last token.
+
+        Returns:
+            Counts in which contexts that agree in those columns are one.
+        """
+        contexts = self.contexts[:, columns][self.rows]
+        return self._merged(contexts, self.outcomes, self.weights, self.vocab_size)
 
     @property
     def context_totals(self) -> Tensor:
+        """The summed weight of each context."""
         return self.rows.bincount(self.weights)
 
     def entropy(self) -> float:
-        """The conditional entropy of the next token: the lowest loss of any model of these contexts."""
+        """The conditional entropy of the next token, `-Σ p(context, w) log p(w | context)`.
+
+        Returns:
+            The lowest loss of any model of these contexts, in natural logarithms.
+
+        Example:
+            >>> from torchhw.lm import Corpus, Counts
+            >>> round(Counts.of(Corpus.from_text("a b\\na c")).entropy(), 5)  # 2 events of 6 are coin tosses
+            0.23105
+        """
         surprise = (self.context_totals[self.rows] / self.weights).log()
         return float(self.weights @ surprise / self.weights.sum())
 
     def table(self) -> Tensor:
-        """The weights as a dense (context, next token) matrix."""
+        """The weights as a dense matrix.
+
+        Returns:
+            A float64 tensor with a row for each of `contexts`, and a column for each token.
+        """
         table = self.weights.new_zeros(len(self.contexts), self.vocab_size)
         return table.index_put_((self.rows, self.outcomes), self.weights)

@@ -9,13 +9,22 @@ from torchhw.errors import InputError, require_choice, require_count
 
 TEXTBOOK = ("onehot", "concat", "outer")
 FEATURES = (*TEXTBOOK, "all")
-MAX_CONTEXT = 12
+DEFAULT_CONTEXT, MAX_CONTEXT = 4, 12  # of the features "all"
 
 Block = tuple[int, ...]  # the lags that it reads: 0 is the last token, 1 the one before it
+LAST: Block = (0,)
+BEFORE_LAST: Block = (1,)
+
+
+def last_tokens(length: int) -> Block:
+    """The block that reads the last `length` tokens together."""
+    return tuple(range(length))
 
 
 @dataclass(frozen=True)
 class FeatureMap:
+    """A model's ψ for a vocabulary of a given size."""
+
     name: str
     vocab_size: int
     blocks: tuple[Block, ...]
@@ -25,11 +34,12 @@ class FeatureMap:
         require_choice("features", name, FEATURES)
         require_count("vocab_size", vocab_size)
         if name == "all":
-            context = 4 if context is None else context
+            context = DEFAULT_CONTEXT if context is None else context
             require_count("context", context, 1, MAX_CONTEXT)
-            products = (tuple(range(length)) for length in range(2, context + 1))
-            return cls(name, int(vocab_size), (*((0,), (1,))[:context], *products))
-        textbook = {"onehot": ((0,),), "concat": ((0,), (1,)), "outer": ((0, 1),)}
+            singles = (LAST,) if context == 1 else (LAST, BEFORE_LAST)
+            products = (last_tokens(length) for length in range(2, context + 1))
+            return cls(name, int(vocab_size), (*singles, *products))
+        textbook = {"onehot": (LAST,), "concat": (LAST, BEFORE_LAST), "outer": (last_tokens(2),)}
         features = cls(name, int(vocab_size), textbook[name])
         if context not in (None, features.context):
             raise InputError(
@@ -40,11 +50,22 @@ class FeatureMap:
 
     @property
     def context(self) -> int:
+        """How many tokens ψ reads. The last block reaches furthest back."""
         return 1 + self.blocks[-1][-1]
 
     @property
     def size(self) -> int:
+        """The length of ψ."""
         return sum(self.vocab_size ** len(block) for block in self.blocks)
+
+    @property
+    def block_starts(self) -> dict[Block, int]:
+        """Where each block begins in ψ."""
+        starts, start = {}, 0
+        for block in self.blocks:
+            starts[block] = start
+            start += self.vocab_size ** len(block)
+        return starts
 
     def recent(self, contexts: Tensor) -> Tensor:
         """Check ids of shape (..., context or more) in reading order; return them as (lag, example)."""
@@ -53,30 +74,50 @@ class FeatureMap:
                 f"contexts must be integer ids of shape (..., {self.context}); "
                 f"got {contexts.dtype} of shape {tuple(contexts.shape)}"
             )
-        contexts = contexts.long()
-        if contexts.numel() and not torch.compiler.is_compiling():
-            low, high = map(int, contexts.aminmax())
+        ids = self._checked(contexts.long())
+        return ids.reshape(-1, contexts.shape[-1]).T.flip(0)[: self.context]
+
+    def _checked(self, ids: Tensor) -> Tensor:
+        """An id out of range must fail: it would find another context's weights, or another block's."""
+        if not ids.is_cpu or torch.compiler.is_compiling():
+            # Reading the ids would wait for the device. `gather` checks them there, as nn.Embedding does.
+            every_id = torch.arange(self.vocab_size, device=ids.device)
+            return every_id.gather(0, ids.reshape(-1)).view(ids.shape)
+        if ids.numel():
+            low, high = map(int, ids.aminmax())
             if low < 0 or high >= self.vocab_size:
                 raise InputError(
                     f"token id {low if low < 0 else high} is out of range "
                     f"for a vocabulary of {self.vocab_size} (0 to {self.vocab_size - 1})"
                 )
-        return contexts.reshape(-1, contexts.shape[-1]).T.flip(0)[: self.context]
+        return ids
 
     def indices(self, contexts: Tensor) -> list[Tensor]:
         """For each block, where each example's ψ has its one."""
         recent = self.recent(contexts)
-        indices, start = [], 0
-        for first, *rest in self.blocks:
+        indices = []
+        for (first, *rest), start in self.block_starts.items():
             index = recent[first]
             for lag in rest:
                 index = index * self.vocab_size + recent[lag]
             indices.append(index + start if start else index)
-            start += self.vocab_size ** (1 + len(rest))
         return indices
 
     def explicit(self, contexts: Tensor) -> Tensor:
-        """ψ itself, of shape (..., size). Models never build it."""
+        """ψ itself. Models never build it.
+
+        Args:
+            contexts: Integer ids of shape (..., context), in reading order.
+
+        Returns:
+            Zeros and ones, of shape (..., size).
+
+        Example:
+            >>> import torch
+            >>> from torchhw.lm import LinearLM
+            >>> LinearLM(3, "concat").feature_map.explicit(torch.tensor([2, 0]))
+            tensor([1., 0., 0., 0., 0., 1.])
+        """
         ones = torch.stack(self.indices(contexts), 1)
         psi = torch.zeros(len(ones), self.size, device=contexts.device).scatter_(1, ones, 1.0)
         return psi.reshape(*contexts.shape[:-1], self.size)

@@ -2,18 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchhw.errors import InputError, require_choice, require_count, require_non_negative
-from torchhw.lm.dense.model import LOGITS_AT_ONCE, LinearLM
+from torchhw.lm.dense.model import LinearLM
+from torchhw.lm.sampling import Sampler, logits_on_cpu
 from torchhw.lm.sparse.model import SparseLM
 from torchhw.lm.sparse.trie import Trie
-from torchhw.lm.text import BOUNDARY, UNITS, UNKNOWN, Corpus, Vocabulary, composed
-from torchhw.runtime.jit import kernel
+from torchhw.lm.text import Corpus
+from torchhw.lm.vocabulary import BOUNDARY, BOUNDARY_ID, UNITS, Vocabulary, composed
 from torchhw.runtime.ranks import ALONE
 from torchhw.storage.files import PathLike
 from torchhw.storage.model_file import open_model, write_model
@@ -22,21 +23,57 @@ MAX_SAMPLES = 1_000_000
 
 
 class Evaluation(NamedTuple):
+    """How well a model predicts a text: the result of `LanguageModel.evaluate`.
+
+    Attributes:
+        events: How many predictions were scored: each token, and each line's end.
+        unknown: How many of them were scored as the unknown word.
+        loss: `-mean(log p)` over the events, in natural logarithms.
+        perplexity: `exp(loss)`.
+        perplexity_known: The same without the unknown words.
+        line_numbers: The number of each non-blank line, from 1.
+        line_events: How many events each of those lines has.
+        line_log_probabilities: Each line's log probability, its end included.
+
+    Example:
+        >>> from torchhw import lm
+        >>> scores = lm.fit(lm.Corpus.from_text("a b\\na c")).evaluate("a z\\n\\nb")
+        >>> scores.events, scores.unknown, scores.line_numbers.tolist()
+        (5, 1, [1, 3])
+    """
+
     events: int
-    unknown: int  # the events scored as the unknown word
+    unknown: int
     loss: float
     perplexity: float
-    perplexity_known: float  # without those events
-    line_numbers: np.ndarray  # of the non-blank lines
+    perplexity_known: float
+    line_numbers: np.ndarray
     line_events: np.ndarray
     line_log_probabilities: np.ndarray
 
 
 @dataclass(frozen=True)
 class LanguageModel:
+    """A model with its vocabulary, which lets it read and write text. `fit` and `load` return one.
+
+    Args:
+        module: A `LinearLM` or a `SparseLM`.
+        vocabulary: The tokens that the module's ids stand for.
+        added_unknown: Whether the last token is an `<unk>` that the training text lacked. Samples then have
+            none either.
+        training_loss: The loss on the training text, if it is known.
+
+    Example:
+        >>> from torchhw.lm import Corpus, LanguageModel, LinearLM
+        >>> corpus = Corpus.from_text("a b\\na c")
+        >>> uniform = LanguageModel(LinearLM(4), corpus.vocabulary)
+        >>> round(uniform.evaluate("b a").perplexity, 4)
+        4.0
+    """
+
     module: LinearLM | SparseLM
     vocabulary: Vocabulary
-    added_unknown: bool = False  # the training text had no <unk>, so samples have none either
+    added_unknown: bool = False
     training_loss: float | None = None
 
     def __post_init__(self) -> None:
@@ -46,41 +83,62 @@ class LanguageModel:
             )
 
     def evaluate(self, text: str | Corpus) -> Evaluation:
-        """Score a string, or a corpus read with this model's vocabulary."""
+        """Score a text. Its perplexity is `exp(-mean(log p(next | context)))`.
+
+        Args:
+            text: A string of one or more lines, or a corpus read with this model's vocabulary.
+
+        Returns:
+            The scores of the whole text and of each line.
+
+        Raises:
+            InputError: If the text is blank, or has a new token and the vocabulary has no `<unk>`.
+
+        Example:
+            >>> from torchhw import lm
+            >>> model = lm.fit(lm.Corpus.from_text("a b\\na c"))
+            >>> model.evaluate("a b").perplexity < model.evaluate("b a").perplexity
+            True
+        """
         corpus = Corpus.from_text(text, vocabulary=self.vocabulary) if isinstance(text, str) else text
         if corpus.vocabulary != self.vocabulary:
             raise InputError("the corpus has another vocabulary; read it with vocabulary=model.vocabulary")
         scores = self.module.log_probabilities(corpus)
-        known = scores[corpus.ids != self.vocabulary.ids.get(UNKNOWN, -1)]
-        ends = np.flatnonzero(corpus.ids == 0) + 1
+        unknown = self.vocabulary.unknown
+        known = scores if unknown is None else scores[corpus.ids != unknown]
+        line_ends = np.flatnonzero(corpus.ids == BOUNDARY_ID) + 1
+        line_starts = np.append(0, line_ends[:-1])
         with np.errstate(over="ignore"):
-            perplexities = np.exp([-scores.mean(), -known.mean()]).tolist()
-        by_line = (
-            corpus.line_numbers,
-            np.diff(ends, prepend=0),
-            np.add.reduceat(scores, np.append(0, ends[:-1])),
-        )
-        return Evaluation(
-            len(scores), len(scores) - len(known), -float(scores.mean()), *perplexities, *by_line
-        )  # type: ignore[call-arg]
-
-    def _context(self, prompt: str) -> tuple[list[str], Tensor]:
-        if "\n" in prompt or "\r" in prompt:
-            raise InputError("a prompt must be one line")
-        tokens = self.vocabulary.split(prompt)
-        ids = [0] * self.module.context + self.vocabulary.encode(
-            composed(token, self.vocabulary.unit) for token in tokens
-        ).tolist()
-        return tokens, torch.tensor(ids[-self.module.context :])
-
-    @torch.no_grad()
-    def _logits(self, contexts: Tensor) -> Tensor:
-        return self.module(contexts.to(self.module.weight.device)).cpu()  # type: ignore[no-any-return]
+            return Evaluation(
+                events=len(scores),
+                unknown=len(scores) - len(known),
+                loss=-float(scores.mean()),
+                perplexity=float(np.exp(-scores.mean())),
+                perplexity_known=float(np.exp(-known.mean())),
+                line_numbers=corpus.line_numbers,
+                line_events=line_ends - line_starts,
+                line_log_probabilities=np.add.reduceat(scores, line_starts),
+            )
 
     def most_likely(self, prompt: str = "", k: int = 10) -> list[tuple[str, float]]:
-        """The `k` most likely next tokens and their probabilities. "\\n" is the end of the line."""
+        """The most likely next tokens.
+
+        Args:
+            prompt: The line so far.
+            k: How many tokens to give.
+
+        Returns:
+            Each token and its probability, the likeliest first. The token "\\n" is the end of the line.
+
+        Example:
+            >>> from torchhw import lm
+            >>> model = lm.fit(lm.Corpus.from_text("a b\\na c"))
+            >>> [token for token, probability in model.most_likely("a b", k=1)]
+            ['\\n']
+        """
         require_count("k", k)
-        top = self._logits(self._context(prompt)[1]).double().softmax(0).topk(min(k, len(self.vocabulary)))
+        probabilities = logits_on_cpu(self.module, self._context(prompt)).double().softmax(0)
+        top = probabilities.topk(min(k, len(self.vocabulary)))
         return [(self.vocabulary.tokens[i], p) for i, p in zip(top.indices.tolist(), top.values.tolist())]
 
     def sample(
@@ -92,48 +150,58 @@ class LanguageModel:
         seed: int | None = None,
         max_tokens: int = 1000,
     ) -> list[str]:
-        """`n` lines that start with `prompt`. A temperature of 0 always takes the most likely token."""
+        """Generate lines, drawing each token from `softmax(logits / temperature)`.
+
+        Args:
+            n: How many lines.
+            prompt: How each line starts.
+            temperature: Below 1 favours likely tokens, and 0 always takes the most likely.
+            top_k: Draw among only this many of the likeliest tokens.
+            seed: The same seed gives the same lines.
+            max_tokens: Cut a line off after this many new tokens.
+
+        Returns:
+            The lines, each with the prompt and without a line end.
+
+        Example:
+            >>> from torchhw import lm
+            >>> model = lm.fit(lm.Corpus.from_text("the cat sat\\nthe dog ran"))
+            >>> model.sample(prompt="the cat", temperature=0)
+            ['the cat sat']
+        """
         require_count("n", n, 1, MAX_SAMPLES)
         require_count("max_tokens", max_tokens)
         require_non_negative("temperature", temperature)
         if top_k is not None:
             require_count("top_k", top_k)
-        random = ALONE.generator(seed)
-        start, context = self._context(prompt)
-        lines = [list(start) for _ in range(n)]
-        for growing in torch.arange(n).split(max(1, LOGITS_AT_ONCE // 4 // len(self.vocabulary))):
-            contexts = context.expand(len(growing), -1)
-            for _ in range(max_tokens):
-                tokens = self._draw(contexts, temperature, top_k, random)
-                contexts = torch.column_stack([contexts[:, 1:], tokens])[tokens != 0]
-                growing = growing[tokens != 0]
-                if not len(growing):
-                    break
-                for line, token in zip(growing.tolist(), contexts[:, -1].tolist()):
-                    lines[line].append(self.vocabulary.tokens[token])
-        return [self.vocabulary.join(line) for line in lines]
+        sampler = Sampler(self.module, temperature, top_k, self.added_unknown, ALONE.generator(seed))
+        lines = sampler.continuations(self._context(prompt), n, max_tokens)
+        start, tokens = self.vocabulary.split(prompt), self.vocabulary.tokens
+        return [self.vocabulary.join(start + [tokens[i] for i in line]) for line in lines]
 
-    def _draw(
-        self, contexts: Tensor, temperature: float, top_k: int | None, random: np.random.Generator
-    ) -> Tensor:
-        logits = self._logits(contexts)
-        if self.added_unknown:
-            logits[:, -1] = -math.inf
-        if temperature == 0:
-            return logits.argmax(1)
-        candidates = None
-        if top_k is not None and top_k < logits.shape[1]:
-            logits, candidates = logits.topk(top_k)
-        logits -= logits.amax(1, keepdim=True)
-        weights = logits.div_(max(temperature, 1e-30)).exp_().numpy()
-        picks = torch.from_numpy(_pick(weights, random.random(len(weights)) * weights.sum(1)))
-        return picks if candidates is None else candidates.gather(1, picks[:, None])[:, 0]
+    def _context(self, prompt: str) -> Tensor:
+        """The ids of a prompt's last tokens, padded with the boundary."""
+        if "\n" in prompt or "\r" in prompt:
+            raise InputError("a prompt must be one line")
+        vocabulary, length = self.vocabulary, self.module.context
+        ids = vocabulary.encode(composed(token, vocabulary.unit) for token in vocabulary.split(prompt))
+        padded = np.append(np.full(length, BOUNDARY_ID), ids)
+        return torch.from_numpy(padded[-length:])
 
     def save(self, path: PathLike) -> None:
-        """Write one safetensors file, whole or not at all."""
+        """Write the weights and the vocabulary to one safetensors file, whole or not at all.
+
+        Args:
+            path: The file to write, or to replace.
+
+        Example:
+            >>> from torchhw import lm
+            >>> lm.fit(lm.Corpus.from_text("a b\\na c")).save("model.safetensors")
+        """
         module = self.module
         arrays = {name: tensor.cpu().numpy() for name, tensor in module.state_dict().items()}
-        arrays |= module.trie._asdict() if isinstance(module, SparseLM) else {}
+        if isinstance(module, SparseLM):
+            arrays |= module.trie._asdict()
         arrays["vocabulary"] = np.frombuffer("\n".join(self.vocabulary.tokens[1:]).encode(), np.uint8)
         settings = {
             "sparse": isinstance(module, SparseLM),
@@ -147,33 +215,40 @@ class LanguageModel:
 
     @classmethod
     def load(cls, path: PathLike) -> "LanguageModel":
+        """Read a model that `save` or `torchhw lm fit` wrote.
+
+        Args:
+            path: The model file.
+
+        Returns:
+            The model, on the CPU.
+
+        Raises:
+            InputError: If the file is damaged, holds something else, or has a newer format.
+
+        Example:
+            >>> from torchhw import lm
+            >>> lm.fit(lm.Corpus.from_text("a b\\na c")).save("model.safetensors")
+            >>> lm.LanguageModel.load("model.safetensors").vocabulary.tokens
+            ('\\n', 'a', 'b', 'c', '<unk>')
+        """
         with open_model(path, "lm") as (settings, arrays):
             require_choice("unit", settings["unit"], UNITS)
             tokens = (BOUNDARY, *arrays.pop("vocabulary").tobytes().decode().split("\n"))
-            shape = (settings["features"], settings["context"])
-            module: LinearLM | SparseLM
-            if settings["sparse"]:
-                module = SparseLM(Trie(*(arrays.pop(name) for name in Trie._fields)), *shape)
-            else:
-                module = LinearLM(len(tokens), *shape, bias="bias" in arrays)
-            if not all(array.dtype.kind == "f" and array.max() < math.inf for array in arrays.values()):
-                raise ValueError("its weights are not all numbers")
-            module.load_state_dict(
-                {name: torch.from_numpy(array) for name, array in arrays.items()}, assign=True
-            )
+            module = _saved_module(settings, arrays, len(tokens))
             vocabulary = Vocabulary(tokens, settings["unit"])
             return cls(module, vocabulary, settings["added_unknown"], settings["training_loss"])
 
 
-@kernel
-def _pick(weights: np.ndarray, marks: np.ndarray) -> np.ndarray:
-    """Where each row's running sum passes its mark. Frequent tokens come first, so that is usually soon."""
-    picks = np.zeros(len(weights), np.int64)
-    for row in range(len(weights)):
-        left = marks[row]
-        for token in range(weights.shape[1]):
-            if weights[row, token] > 0:
-                picks[row], left = token, left - weights[row, token]
-                if left < 0:
-                    break
-    return picks
+def _saved_module(settings: dict[str, Any], arrays: dict[str, np.ndarray], size: int) -> LinearLM | SparseLM:
+    features, context = settings["features"], settings["context"]
+    module: LinearLM | SparseLM
+    if settings["sparse"]:
+        module = SparseLM(Trie(*(arrays.pop(name) for name in Trie._fields)), features, context)
+    else:
+        module = LinearLM(size, features, context, bias="bias" in arrays, device="cpu")
+    # θ* may hold -inf, but nothing may hold +inf or NaN.
+    if not all(array.dtype.kind == "f" and array.max() < math.inf for array in arrays.values()):
+        raise ValueError("its weights are not all numbers")
+    module.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()}, assign=True)
+    return module

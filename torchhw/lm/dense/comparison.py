@@ -1,5 +1,6 @@
 """The three textbook models, each trained and set beside its optimum."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -7,19 +8,36 @@ import torch
 from torchhw.lm.counts import Counts
 from torchhw.lm.dense.closed_form import Optimum, optimum
 from torchhw.lm.dense.model import LinearLM
-from torchhw.lm.dense.train import train
+from torchhw.lm.dense.train import DEFAULT_LR, DEFAULT_STEPS, train
 from torchhw.lm.features import TEXTBOOK, FeatureMap
 from torchhw.lm.text import Corpus
-from torchhw.progress import Callback, Progress, silent
+from torchhw.optim import Adam
+from torchhw.optim.optimizers import OptimizerLike
+from torchhw.progress import Callback, silent
 from torchhw.runtime.device_choice import resolve_device
 
 MAX_COMPARED_CELLS = 2**22  # weights, or logits in the full batch: a thousand steps then take seconds
 
 
 class Compared(NamedTuple):
+    """One model beside its optimum: a row of `compare`'s result.
+
+    Attributes:
+        features: "onehot", "concat" or "outer".
+        weights: How many weights the dense model has.
+        loss: Its loss after training, or None if it is too large to train densely.
+        best: The lowest loss that these features allow.
+
+    Example:
+        >>> from torchhw.lm import Corpus, compare
+        >>> outer = compare(Corpus.from_text("a b\\na c"), steps=1, max_cells=32)[-1]
+        >>> outer.features, outer.weights, outer.loss, round(outer.best.loss, 3)
+        ('outer', 64, None, 0.231)
+    """
+
     features: str
     weights: int
-    loss: float | None  # None if the model is too large to train densely
+    loss: float | None
     best: Optimum
 
 
@@ -28,22 +46,66 @@ def compare(
     device: str | torch.device = "cpu",
     callback: Callback = silent,
     max_cells: int = MAX_COMPARED_CELLS,
-    **options: Any,
+    *,
+    steps: int = DEFAULT_STEPS,
+    lr: float = DEFAULT_LR,
+    decay: float | None = None,
+    batch_size: int | None = None,
+    optimizer: OptimizerLike = Adam,
+    optimizer_options: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    distributed: bool = False,
 ) -> list[Compared]:
-    """Train `onehot`, `concat` and `outer` with `train`'s options."""
+    """Train the `onehot`, `concat` and `outer` models as `train` does, and find the best loss of each.
+
+    Args:
+        source: A corpus, or counts with two tokens of context.
+        device: Where to train.
+        callback: Gets a `Progress` for each step, with the features as its run and their best loss.
+        max_cells: A model with more weights than this, or more logits in its full batch, is not trained.
+        steps: How many steps each model takes.
+        lr: The step size before its decay.
+        decay: The step size falls by `exp(-decay)` a step. The default is `3 / steps`.
+        batch_size: If given, each step takes this many random events and not the whole counts.
+        optimizer: One of our optimizers, as a class or by name.
+        optimizer_options: More arguments for it.
+        seed: Fixes the batches.
+        distributed: Whether the ranks of torch's default process group share the work.
+
+    Returns:
+        A `Compared` for each of the three, in that order.
+
+    Example:
+        >>> from torchhw.lm import compare
+        >>> from torchhw.lm.sources import xor_source
+        >>> for model in compare(xor_source(), steps=200):
+        ...     print(model.features, round(model.loss, 2), round(model.best.loss, 2))
+        onehot 0.69 0.69
+        concat 0.69 0.69
+        outer 0.0 0.0
+    """
     counts, place = Counts.of(source), resolve_device(device)
+    size = counts.vocab_size
 
-    def one(features: str) -> Compared:
-        size, best = counts.vocab_size, optimum(counts, features)
-        feature_map = FeatureMap.of(features, size)
-        own = Counts.of(counts, feature_map.context)
-        if size * max(feature_map.size, len(own.contexts)) > max_cells:
-            return Compared(features, size * feature_map.size, None, best)
+    def compared(features: str) -> Compared:
+        feature_map, best = FeatureMap.of(features, size), optimum(counts, features)
+        own_counts = Counts.of(counts, feature_map.context)
+        weights, logits = size * feature_map.size, size * len(own_counts.contexts)
+        if max(weights, logits) > max_cells:
+            return Compared(features, weights, None, best)
+        loss = train(
+            LinearLM(size, features, device=place),
+            own_counts,
+            steps,
+            lr,
+            decay,
+            batch_size=batch_size,
+            optimizer=optimizer,
+            optimizer_options=optimizer_options,
+            seed=seed,
+            distributed=distributed,
+            callback=lambda progress: callback(progress._replace(optimum=best.loss)),
+        )
+        return Compared(features, weights, loss, best)
 
-        def report(progress: Progress) -> None:
-            callback(progress._replace(optimum=best.loss))
-
-        loss = train(LinearLM(size, features, device=place), own, callback=report, **options)
-        return Compared(features, size * feature_map.size, loss, best)
-
-    return [one(features) for features in TEXTBOOK]
+    return [compared(features) for features in TEXTBOOK]

@@ -2,6 +2,9 @@
 
 The model is p(w | b, a) ∝ A[a, w] B[b, w]. Each half-sweep scales A, or B, by the ratio of its observed
 counts to those that the model expects, which never raises the loss.
+
+Only the (feature, outcome) that occur have a factor; the rest are 0. So a context's sum has one *term* for
+each outcome seen both after a and two after b.
 """
 
 from typing import NamedTuple
@@ -10,13 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchhw.lm.counts import Counts, distinct_pairs
-from torchhw.lm.sparse.sorted_rows import Index, overlap, starts_of
+from torchhw.lm.counts import Counts, group_pairs
+from torchhw.lm.sparse.sorted_rows import Index, Overlap, overlap, starts_of
 from torchhw.runtime.jit import kernel
 
 MAX_SWEEPS = 20_000
+_FEWEST_SWEEPS = 5
 _TERM_VISITS = 400_000_000  # bounds the time on a large vocabulary
 _TOLERANCE = 1e-7  # on the share of the counts that the model misplaces
+_FIRST = 1  # position 0 of the factors stays unused, as `overlap` asks
 
 
 class ConcatFit(NamedTuple):
@@ -28,39 +33,52 @@ class ConcatFit(NamedTuple):
 
 
 def fit_concat(counts: Counts) -> ConcatFit:
-    size = counts.vocab_size
-    before, last = counts.contexts.T
+    size, (before, last) = counts.vocab_size, counts.contexts.T
     ones = torch.cat([last[counts.rows], size + before[counts.rows]])
-    features, outcomes, _, merged = distinct_pairs(ones, counts.outcomes.repeat(2), size)
-    # Position 0 stays unused, as `overlap` asks.
-    observed = np.append(0.0, merged.bincount(counts.weights.repeat(2) / counts.weights.sum()).numpy())
-    starts = starts_of(features.numpy(), 2 * size, first=1)
-    terms = overlap(
-        starts, np.append(0, outcomes.numpy()).astype(Index), last.numpy(), size + before.numpy(), size
-    )
-    shares = (counts.context_totals / counts.weights.sum()).numpy()
+    seen, which = group_pairs(ones, counts.outcomes.repeat(2), size)
+    observed = np.append(0.0, which.bincount(counts.weights.repeat(2) / counts.weights.sum()).numpy())
+    starts = starts_of(seen.major.numpy(), 2 * size, _FIRST)
+    outcomes = np.append(0, seen.minor.numpy()).astype(Index)
+    terms = overlap(starts, outcomes, last.numpy(), size + before.numpy(), size)
 
-    halves = (slice(1, int(starts[size])), slice(int(starts[size]), len(observed)))
-    factors = np.ones(len(observed))
-    factors[halves[0]] = observed[halves[0]]  # the best onehot model
-    totals = np.empty(len(shares))
-    converged = False
-    for _ in range(min(MAX_SWEEPS, max(5, _TERM_VISITS // (2 * len(terms.left))))):
+    shares = (counts.context_totals / counts.weights.sum()).numpy()
+    fitting = _Fitting(terms, shares, observed, first_of_b=int(starts[size]))
+    sweeps = min(MAX_SWEEPS, max(_FEWEST_SWEEPS, _TERM_VISITS // (2 * len(terms.left))))
+    converged = any(fitting.sweep() < _TOLERANCE for _ in range(sweeps))
+    return ConcatFit(fitting.loss(), converged, seen.major, seen.minor, torch.from_numpy(fitting.weights()))
+
+
+class _Fitting:
+    """A's factors and then B's, in one array. `shares` are the contexts' parts of the counts."""
+
+    def __init__(self, terms: Overlap, shares: np.ndarray, observed: np.ndarray, first_of_b: int) -> None:
+        self.terms, self.shares, self.observed = terms, shares, observed
+        self.a, self.b = slice(_FIRST, first_of_b), slice(first_of_b, len(observed))
+        self.factors = np.ones(len(observed))
+        self.factors[self.a] = observed[self.a]  # the best onehot model
+        self.totals = np.empty(len(shares))
+
+    def sweep(self) -> float:
+        """Scale B and then A, and return the share of the counts that was misplaced."""
         misplaced = 0.0
-        for half, scaled, other in (
-            (halves[1], terms.right, terms.left),
-            (halves[0], terms.left, terms.right),
-        ):
-            expected = np.zeros(len(factors))
-            _expect(terms.starts, scaled, other, factors, shares, totals, expected)
-            misplaced += np.abs(expected[half] - observed[half]).sum()
-            factors[half] *= observed[half] / expected[half]
-        if converged := bool(misplaced < _TOLERANCE):
-            break
-    _expect(terms.starts, terms.left, terms.right, factors, shares, totals, np.zeros(len(factors)))
-    weights = np.log(factors[1:])
-    loss = float(shares @ np.log(totals) - observed[1:] @ weights)
-    return ConcatFit(loss, converged, features, outcomes, torch.from_numpy(weights))
+        in_a, in_b = self.terms.left, self.terms.right
+        for half, scaled, other in ((self.b, in_b, in_a), (self.a, in_a, in_b)):
+            expected = self._expected(scaled, other)[half]
+            misplaced += np.abs(expected - self.observed[half]).sum()
+            self.factors[half] *= self.observed[half] / expected
+        return misplaced
+
+    def weights(self) -> np.ndarray:
+        return np.asarray(np.log(self.factors[_FIRST:]))
+
+    def loss(self) -> float:
+        self._expected(self.terms.left, self.terms.right)  # for the totals
+        return float(self.shares @ np.log(self.totals) - self.observed[_FIRST:] @ self.weights())
+
+    def _expected(self, scaled: np.ndarray, other: np.ndarray) -> np.ndarray:
+        expected = np.zeros(len(self.factors))
+        _expect(self.terms.starts, scaled, other, self.factors, self.shares, self.totals, expected)
+        return expected
 
 
 @kernel
@@ -73,6 +91,7 @@ def _expect(
     totals: np.ndarray,
     expected: np.ndarray,
 ) -> None:
+    """Fill in each context's total, and add each term's expected count to its factor in `scaled`."""
     for context in range(len(shares)):
         total = 0.0
         for term in range(starts[context], starts[context + 1]):

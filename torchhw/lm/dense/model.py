@@ -25,26 +25,33 @@ def require_dense_fits(features: FeatureMap) -> None:
         )
 
 
-def pooled(own_term: Callable[[], Tensor], model: nn.Module, ranks: Ranks) -> Callable[[], Tensor]:
-    """From each rank's term of a loss, the whole loss, whose gradient is the whole gradient."""
-
-    def whole() -> Tensor:
-        parameters = list(model.parameters())
-        with torch.enable_grad():
-            term = own_term()
-            gradients = torch.autograd.grad(term, parameters)
-        loss = term.detach()
-        ranks.add_up(loss, *gradients)
-        tangent = sum((parameter * gradient).sum() for parameter, gradient in zip(parameters, gradients))
-        return loss + (tangent - tangent.detach())  # type: ignore[union-attr]
-
-    return own_term if ranks.size == 1 else whole
+def require_same_vocabulary(model: "LinearLM", counts: Counts) -> None:
+    if counts.vocab_size != model.vocab_size:
+        raise InputError(f"the source has {counts.vocab_size} tokens, and the model {model.vocab_size}")
 
 
 class LinearLM(nn.Linear):
-    """`p(next | context) = softmax(θᵀ ψ(context))`, with θᵀ as `weight`. It starts at zero: uniform.
+    """The textbook model, `p(next | context) = softmax(θᵀ ψ(context))`, as an `nn.Linear`.
 
-    `features` is "onehot", "concat", "outer", or "all" with `context` tokens.
+    `weight` is θᵀ, and starts at zero: the uniform guess. With a as the last token, b as the one before it,
+    and δ as a token's one-hot vector, ψ is `δ(a)` for "onehot", `[δ(a), δ(b)]` for "concat", and
+    `δ(a) ⊗ δ(b)` for "outer". "all" has those of "concat" and the products of the last 2, 3, … tokens.
+
+    Args:
+        vocab_size: How many tokens there are, the boundary included.
+        features: "onehot", "concat", "outer" or "all".
+        context: How many tokens the features "all" read. The default is 4.
+        bias: Whether to add a bias to the logits.
+        device: Where the weights are put, as for `nn.Linear`.
+        dtype: Their type, as for `nn.Linear`.
+
+    Raises:
+        InputError: If the model would have more than 2²⁸ weights.
+
+    Example:
+        >>> from torchhw.lm import LinearLM
+        >>> LinearLM(27, "concat")
+        LinearLM(in_features=54, out_features=27, bias=False)
     """
 
     def __init__(
@@ -62,11 +69,30 @@ class LinearLM(nn.Linear):
         super().__init__(self.feature_map.size, vocab_size, bias, device, dtype)
 
     def reset_parameters(self) -> None:
+        """Set every weight to zero."""
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
 
     def forward(self, input: Tensor) -> Tensor:
-        """Logits for integer contexts of shape (..., context) in reading order, or for a float ψ."""
+        """The logits `θᵀ ψ(context)`. Given ids, it adds up columns of `weight` and never builds ψ.
+
+        Args:
+            input: Integer ids of shape (..., context) in reading order, or a float ψ of shape
+                (..., in_features).
+
+        Returns:
+            Logits of shape (..., vocab_size).
+
+        Raises:
+            InputError: If the shape is wrong, or an id is out of range. On a GPU such an id trips an
+                assertion on the device instead, as it does in `nn.Embedding`.
+
+        Example:
+            >>> import torch
+            >>> from torchhw.lm import LinearLM
+            >>> LinearLM(4, "outer")(torch.tensor([[1, 2]])).softmax(-1).tolist()
+            [[0.25, 0.25, 0.25, 0.25]]
+        """
         if not input.is_floating_point():
             columns = self._gather(self.feature_map.indices(input))
             return columns.T.contiguous().view(*input.shape[:-1], self.vocab_size)
@@ -75,9 +101,8 @@ class LinearLM(nn.Linear):
                 f"a float input is ψ and must have shape (..., {self.in_features}); got "
                 f"{tuple(input.shape)}. Token ids must be integers"
             )
-        finite = self.weight.clamp(
-            min=torch.finfo(self.weight.dtype).min
-        )  # θ* may hold -inf; 0 × -inf is NaN
+        lowest = torch.finfo(self.weight.dtype).min
+        finite = self.weight.clamp(min=lowest)  # θ* may hold -inf, and 0 × -inf is NaN
         return nn.functional.linear(input, finite, self.bias)
 
     def _gather(self, indices: list[Tensor]) -> Tensor:
@@ -88,55 +113,134 @@ class LinearLM(nn.Linear):
 
     @torch.no_grad()
     def load_theta(self, theta: Tensor) -> "LinearLM":
-        """Take θ, of shape (features, outcomes), as the weights."""
+        """Copy θ into the weights.
+
+        Args:
+            theta: A tensor of shape (features, outcomes), such as `theta_star` gives.
+
+        Returns:
+            This model.
+
+        Example:
+            >>> from torchhw.lm import Corpus, LinearLM, theta_star
+            >>> corpus = Corpus.from_text("a b\\na c")
+            >>> model = LinearLM(4).load_theta(theta_star(corpus, "onehot"))
+            >>> round(model.loss(corpus).item(), 5)
+            0.23105
+        """
         if theta.shape != self.weight.T.shape:
             raise InputError(f"θ must have shape {tuple(self.weight.T.shape)}; got {tuple(theta.shape)}")
         self.weight.copy_(theta.T)
         return self
 
     def loss(self, source: Corpus | Counts) -> Tensor:
-        """The mean cross-entropy on a source, exactly, from its counts."""
+        """The mean cross-entropy, `-Σ count(context, w) log p(w | context) / Σ count`.
+
+        Args:
+            source: A corpus, or counts.
+
+        Returns:
+            A scalar that supports `backward()`.
+
+        Example:
+            >>> from torchhw.lm import Corpus, LinearLM
+            >>> round(LinearLM(4).loss(Corpus.from_text("a b\\na c")).item(), 4)  # log 4
+            1.3863
+        """
         return self.objective(source)()
 
     def objective(self, source: Corpus | Counts, ranks: Ranks = ALONE) -> Callable[[], Tensor]:
-        """`loss` with the counting done once. Ranks share the work, and each gets the whole result."""
+        """`loss` as a function of no arguments, with the counting done once for a training loop.
+
+        Args:
+            source: A corpus, or counts.
+            ranks: The processes that share the work. Each gets its own term of the loss: `ranks.backward`
+                then sums the gradients, and `ranks.add_up` the terms.
+
+        Returns:
+            A function that gives the loss at the model's current weights.
+
+        Raises:
+            InputError: If the vocabularies differ in size, or the distinct contexts have over 2²⁸ logits.
+
+        Example:
+            >>> from torchhw.lm import Corpus, LinearLM
+            >>> from torchhw.optim import Adam
+            >>> model = LinearLM(4)
+            >>> loss_of = model.objective(Corpus.from_text("a b\\na c"))
+            >>> optimizer = Adam(model.parameters(), lr=0.5)
+            >>> for step in range(100):
+            ...     optimizer.zero_grad()
+            ...     loss_of().backward()
+            ...     optimizer.step()
+            >>> round(loss_of().item(), 2)
+            0.23
+        """
         counts = Counts.of(source, self.context)
-        if counts.vocab_size != self.vocab_size:
-            raise InputError(f"the source has {counts.vocab_size} tokens, and the model {self.vocab_size}")
+        require_same_vocabulary(self, counts)
         if (cells := len(counts.contexts) * self.vocab_size) > MAX_DENSE_WEIGHTS:
             raise InputError(
                 f"the full batch has {cells:,} logits, too large for the limit of {MAX_DENSE_WEIGHTS:,}; "
                 "train in mini-batches, or use the sparse model"
             )
         own = ranks.share(len(counts.contexts))
-        mine = (counts.rows >= own.start) & (counts.rows < own.stop)
-        contexts = counts.contexts[own].to(self.weight.device)
-        cells_seen = counts.outcomes[mine] * len(contexts) + counts.rows[mine] - own.start
-        shares = (counts.weights[mine] / counts.weights.sum()).to(self.weight)
-        indices, cells_seen = self.feature_map.indices(contexts), cells_seen.to(shares.device)
+        is_own = (counts.rows >= own.start) & (counts.rows < own.stop)
+        contexts, rows = counts.contexts[own], counts.rows[is_own] - own.start
+        indices = self._indices(contexts)
+        cells_seen = (counts.outcomes[is_own] * len(contexts) + rows).to(self.weight.device)
+        shares = (counts.weights[is_own] / counts.weights.sum()).to(self.weight)
 
         def own_term() -> Tensor:
             return -(self._gather(indices).log_softmax(0).view(-1).gather(0, cells_seen) @ shares)
 
-        return pooled(own_term, self, ranks)
+        return own_term
 
     def log_probabilities(self, corpus: Corpus) -> np.ndarray:
-        """The log probability of each event."""
-        return np.asarray(self.score(*corpus.examples(self.context)).cpu())
+        """`log p(next | context)` for each event of a text.
+
+        Args:
+            corpus: Any text in the model's vocabulary.
+
+        Returns:
+            A float64 array with one number for each event.
+
+        Example:
+            >>> from torchhw.lm import Corpus, LinearLM
+            >>> LinearLM(2).log_probabilities(Corpus.from_text("a a")).round(3)
+            array([-0.693, -0.693, -0.693])
+        """
+        return self.score(*corpus.examples(self.context)).cpu().numpy()
 
     @torch.no_grad()
     def score(self, contexts: Tensor, outcomes: Tensor) -> Tensor:
-        """The log probability of each outcome after its context, in float64."""
-        indices = [index.to(self.weight.device) for index in self.feature_map.indices(contexts)]
-        # The last block tells contexts apart, except in concat; each distinct one is normalised once.
+        """`log p(outcome | context)` for given events, without a gradient.
+
+        Args:
+            contexts: Integer ids of shape (events, context), in reading order.
+            outcomes: Integer ids of shape (events,).
+
+        Returns:
+            A float64 tensor of shape (events,), on the weights' device.
+        """
+        indices, outcomes = self._indices(contexts), outcomes.to(self.weight.device)
+        first, *rest = (self.weight[outcomes, index] for index in indices)
+        logits = sum(rest, first)
+        if self.bias is not None:
+            logits = logits + self.bias[outcomes]
+        return logits.double() - self._log_normalisers(indices)
+
+    def _indices(self, contexts: Tensor) -> list[Tensor]:
+        """Where ψ is 1, on the weights' device. The ids are checked where they lie."""
+        return [index.to(self.weight.device) for index in self.feature_map.indices(contexts)]
+
+    def _log_normalisers(self, indices: list[Tensor]) -> Tensor:
+        """`log Σ exp(logit)` for each example, worked out once for each distinct context."""
+        # The last block tells contexts apart, except in concat.
         key = indices[-1] * self.vocab_size + indices[0] if self.features == "concat" else indices[-1]
         distinct, which = key.unique(return_inverse=True)
         examples = torch.empty_like(distinct).scatter_(0, which, torch.arange(len(which), device=key.device))
-        normalisers = [
+        parts = [
             self._gather([index[chunk] for index in indices]).double().logsumexp(0)
             for chunk in examples.split(max(1, LOGITS_AT_ONCE // self.vocab_size))
         ]
-        outcomes = outcomes.to(key.device)
-        first, *rest = (self.weight[outcomes, index] for index in indices)
-        logits = sum(rest, first) if self.bias is None else sum(rest, first) + self.bias[outcomes]
-        return logits.double() - torch.cat(normalisers)[which]
+        return torch.cat(parts)[which]

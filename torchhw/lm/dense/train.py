@@ -1,52 +1,36 @@
-"""Training a model on its cross-entropy, with autograd and our optimizers."""
+"""Training a dense model on its cross-entropy alone, exactly or in mini-batches."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchhw.errors import DivergenceError, InputError, require_count
+from torchhw.errors import require_count
 from torchhw.lm.counts import Counts
-from torchhw.lm.dense.model import LinearLM, pooled
+from torchhw.lm.dense.model import LinearLM, require_same_vocabulary
 from torchhw.lm.text import Corpus
-from torchhw.optim import Adam, ExponentialDecay
+from torchhw.lm.training_loop import require_finite_loss, take_steps
+from torchhw.optim import Adam
 from torchhw.optim.optimizers import OptimizerLike, optimizer_class
 from torchhw.progress import Callback, Progress, silent
+from torchhw.runtime.device_choice import resolve_device
 from torchhw.runtime.ranks import Ranks
 
+DEFAULT_STEPS, DEFAULT_LR = 1000, 0.3
 # Where a frequency is 0 the gradient dies away. A short memory of it keeps Adam's steps from dying too.
 _ADAM = {"betas": (0.9, 0.95), "eps": 1e-10}
-
-
-def descend(
-    loss_of: Callable[[], Tensor], optimizer: torch.optim.Optimizer, decay: float, steps: int
-) -> Iterator[tuple[int, float]]:
-    """Yield (steps taken, loss) before each step."""
-    lr = optimizer.param_groups[0]["lr"]
-    schedule = ExponentialDecay(optimizer, decay)
-    for step in range(steps):
-        optimizer.zero_grad()
-        with torch.enable_grad():
-            loss = loss_of()
-            loss.backward()
-        yield step, require_finite_loss(loss.item(), lr)
-        optimizer.step()
-        schedule.step()
-
-
-def require_finite_loss(loss: float, lr: float) -> float:
-    if not math.isfinite(loss):
-        raise DivergenceError(f"training diverged: the loss is {loss} with the step size lr={lr:g}; lower it")
-    return loss
+_TOTAL_DECAY = 3  # exp(-3) is about a twentieth
+_MAX_BATCH_SIZE = 2**24
+_DRAWS_AT_ONCE = 2**18  # 2 MB for each copy to a device
+_STEPS_PER_DEVICE_WAIT = 100
 
 
 def train(
     model: LinearLM,
     source: Corpus | Counts,
-    steps: int = 1000,
-    lr: float = 0.3,
+    steps: int = DEFAULT_STEPS,
+    lr: float = DEFAULT_LR,
     decay: float | None = None,
     *,
     batch_size: int | None = None,
@@ -56,21 +40,53 @@ def train(
     distributed: bool = False,
     callback: Callback = silent,
 ) -> float:
-    """Train a dense model in place, and return its loss on the whole source.
+    """Train a dense model in place on `-mean(log p(next | context))`, with no penalty.
 
-    Without `batch_size` every step is exact, on the source's counts. With it, a step takes that many events,
-    drawn at random. The step size decays by `exp(-decay)` a step; by default to a twentieth in all.
+    By default each step is exact, on the source's counts, and costs the same however long the text is.
+
+    Args:
+        model: The model. It is trained on the device where it lies.
+        source: A corpus, or counts.
+        steps: How many steps to take.
+        lr: The step size before its decay: step t = 1, 2, … has `lr * exp(-decay * t)`.
+        decay: The default is `3 / steps`, which ends at a twentieth of `lr`.
+        batch_size: If given, each step takes this many events, drawn at random with replacement.
+        optimizer: One of our optimizers, as a class or by name.
+        optimizer_options: More arguments for it. Adam gets `betas=(0.9, 0.95)` and `eps=1e-10` by default.
+        seed: Fixes the batches, which are the same on every device.
+        distributed: Whether the ranks of torch's default process group share the work.
+        callback: Gets a `Progress` for each step. From a GPU they come a hundred at a time.
+
+    Returns:
+        The trained model's loss on the whole source.
+
+    Raises:
+        InputError: If the vocabularies differ in size, or the model's device has no float64.
+        DivergenceError: If the loss stops being finite.
+
+    Example:
+        >>> from torchhw.lm import Corpus, LinearLM, train
+        >>> corpus = Corpus.from_text("a b\\na c")
+        >>> round(train(LinearLM(4, "outer"), corpus, steps=200), 3)
+        0.231
     """
     require_count("steps", steps, 0)
+    resolve_device(model.weight.device)
     ranks, counts = Ranks.of(distributed), Counts.of(source, model.context)
     kind = optimizer_class(optimizer)
     options: dict[str, Any] = dict(_ADAM if kind is Adam else {}, **(optimizer_options or {}))
     if batch_size is None:
-        loss_of = model.objective(counts, ranks)
+        own_term = model.objective(counts, ranks)
     else:
-        loss_of = pooled(_sampler(model, counts, batch_size, seed, ranks), model, ranks)
-    rate = 3 / max(1, steps) if decay is None else decay
-    for step, loss in descend(loss_of, kind(model.parameters(), lr=lr, **options), rate, steps):
+        own_term = _batch_objective(model, counts, batch_size, _draws(batch_size, steps, seed), ranks)
+    for step, loss in take_steps(
+        own_term,
+        kind(model.parameters(), lr=lr, **options),
+        steps=steps,
+        decay=_TOTAL_DECAY / max(1, steps) if decay is None else decay,
+        ranks=ranks,
+        read_every=1 if model.weight.is_cpu else _STEPS_PER_DEVICE_WAIT,
+    ):
         callback(Progress(model.features, step, steps, {"loss": loss}))
     scores = model.score(counts.contexts[counts.rows], counts.outcomes).cpu()
     loss = require_finite_loss(float(-(scores @ counts.weights) / counts.weights.sum()), lr)
@@ -78,21 +94,34 @@ def train(
     return loss
 
 
-def _sampler(
-    model: LinearLM, counts: Counts, batch_size: int, seed: int, ranks: Ranks
-) -> Callable[[], Tensor]:
-    require_count("batch_size", batch_size, 1, 2**24)
-    if counts.vocab_size != model.vocab_size:
-        raise InputError(f"the source has {counts.vocab_size} tokens, and the model {model.vocab_size}")
+def _draws(batch_size: int, steps: int, seed: int) -> Iterator[Tensor]:
+    """Uniform numbers of shape (some steps, batch_size). They are the CPU's, whatever the model's device."""
     random = torch.Generator().manual_seed(seed)
-    ends = counts.weights.cumsum(0)
+    at_once = max(1, _DRAWS_AT_ONCE // batch_size)
+    for done in range(0, steps, at_once):
+        shape = (min(at_once, steps - done), batch_size)
+        yield torch.rand(shape, generator=random, dtype=torch.float64, device="cpu")
 
-    def batch_loss() -> Tensor:
-        draws = torch.rand(batch_size, generator=random, dtype=torch.float64)[ranks.share(batch_size)]
-        cells = torch.searchsorted(ends, draws * ends[-1])
-        contexts, outcomes = (
-            x.to(model.weight.device) for x in (counts.contexts[counts.rows[cells]], counts.outcomes[cells])
+
+def _batch_objective(
+    model: LinearLM, counts: Counts, batch_size: int, draws: Iterator[Tensor], ranks: Ranks
+) -> Callable[[], Tensor]:
+    """Each call gives this rank's own term of the next batch's loss. The counts move to the device once."""
+    require_count("batch_size", batch_size, 1, _MAX_BATCH_SIZE)
+    require_same_vocabulary(model, counts)
+    device, own = model.weight.device, ranks.share(batch_size)
+    contexts, outcomes = counts.contexts[counts.rows].to(device), counts.outcomes.to(device)
+    ends = counts.weights.cumsum(0).to(device)
+    # A draw picks the (context, outcome) in whose stretch of the running total it falls.
+    batches = (
+        cells for some in draws for cells in torch.searchsorted(ends, some[:, own].to(device) * ends[-1])
+    )
+
+    def own_term() -> Tensor:
+        cells = next(batches)
+        logits = model(contexts.index_select(0, cells))
+        return (
+            nn.functional.cross_entropy(logits, outcomes.index_select(0, cells), reduction="sum") / batch_size
         )
-        return nn.functional.cross_entropy(model(contexts), outcomes, reduction="sum") / batch_size
 
-    return batch_loss
+    return own_term

@@ -1,175 +1,118 @@
-"""The sparse model's exact softmax and its gradient, without a pass over the vocabulary.
+"""The sparse model's loss on the CPU: compiled kernels, on pieces that are dealt out to ranks and threads."""
 
-Let `factors = exp(weights)`. An entry's *mass* is exp(logit) of its outcome at its node: its factor times
-the *base*, which is that outcome's mass in the shorter context. A node's *total* is its parent's plus
-`mass - base` over its own entries. A pair (b, a) also adds what b alone adds, and a *cross* term for each
-outcome seen both after a and two after b. Terms can be negative, so all sums are float64.
-"""
-
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from torchhw.lm.sparse.sorted_rows import Index, Overlap
-from torchhw.lm.sparse.trie import Links, Tally, Trie
-from torchhw.runtime.jit import kernel
+from torchhw.lm.sparse.gradient import CountedTrie, SharedSlopes, Slopes, backward, backward_shared
+from torchhw.lm.sparse.links import cross_terms
+from torchhw.lm.sparse.normalisers import Piece, Sums, forward, forward_shared
+from torchhw.lm.sparse.trie import PAIR_LEVEL, Trie
+from torchhw.runtime.ranks import Ranks
+from torchhw.runtime.threads import in_parallel, thread_count
 
-NO_OVERLAP = Overlap(np.zeros(0, Index), np.zeros(0, Index), np.zeros(0, Index))
-
-
-class Sums(NamedTuple):
-    masses: np.ndarray  # by entry
-    totals: np.ndarray  # by node; for "b came two tokens ago", only what it adds
-    gains: np.ndarray  # mass - base, up to the end of the first level
-
-    @classmethod
-    def for_trie(cls, trie: Trie) -> "Sums":
-        first_level_end = trie.entry_starts[1 + 2 * trie.vocab_size]
-        return cls(np.empty(len(trie.outcomes)), np.empty(len(trie.tokens)), np.empty(first_level_end))
+_PIECE_SIZE = 32_768  # entries and nodes: few enough to stay in cache from the forward pass to the backward
+_MOST_THREADS = 8  # each needs its own copy of the shared entries' sums
 
 
-class Slopes(NamedTuple):
-    """Derivatives of the summed loss."""
+class KernelLoss:
+    """Maps weights like `like` to this rank's own term of the mean loss."""
 
-    passed: np.ndarray  # by entry: the expected count that longer contexts add to it
-    rates: np.ndarray  # by node: by its total
-    cross_rates: np.ndarray  # by first-level entry: by its gain, through the cross terms
+    def __init__(self, text: CountedTrie, ranks: Ranks, like: Tensor) -> None:
+        trie = text.trie
+        self.text, self.own_share = text, 1 / ranks.size
+        # Autograd rounds the gradient to the weights' dtype, unless their `grad_dtype` says otherwise.
+        self.gradient_dtype = like.detach().numpy().dtype if ranks.size == 1 else np.dtype(np.float64)
+        self.pieces_by_thread = _own_pieces(text, ranks)
+        self.sums = Sums.empty(trie, like.detach().numpy())
+        self.slopes = Slopes(
+            rates=np.empty_like(self.sums.totals),
+            cross_rates=np.empty_like(self.sums.gains),
+            passed=np.empty_like(self.sums.masses),
+            gradient=np.empty(0),  # each call gives its own away
+        )
+        self.shared_by_thread = [
+            SharedSlopes(np.empty(trie.skip_nodes.stop), np.empty(trie.shared_entries.stop))
+            for _ in self.pieces_by_thread
+        ]
 
+    def __call__(self, weights: Tensor) -> Tensor:
+        return _WithKnownGradient.apply(weights, self)  # type: ignore[no-any-return, no-untyped-call]
 
-@kernel
-def forward_shared(trie: Trie, factors: np.ndarray, sums: Sums) -> None:
-    _, _, entry_starts, outcomes = trie
-    masses, totals, _ = sums
-    for node in range(1 + entry_starts[1]):
-        total = 0.0
-        for entry in range(entry_starts[node], entry_starts[node + 1]):
-            base = masses[outcomes[entry]] if node else 1.0
-            masses[entry] = base * factors[entry]
-            total += masses[entry] - base if node else masses[entry]
-        totals[node] = total
+    def loss_and_gradient(self, weights: Tensor) -> tuple[float, Tensor]:
+        text, sums = self.text, self.sums._replace(weights=weights.numpy())
+        # numpy asks for huge pages, so its large arrays are faster to fill than torch's.
+        slopes = self.slopes._replace(gradient=np.zeros(len(weights), self.gradient_dtype))
+        torch.exp(weights, out=torch.from_numpy(sums.factors))
+        forward_shared(text.trie, sums)
 
+        def work(thread: int) -> float:
+            shared, loss = self.shared_by_thread[thread], 0.0
+            for array in shared:
+                array.fill(0.0)
+            for piece in self.pieces_by_thread[thread]:
+                forward(text.trie, text.links, piece, sums)
+                loss += backward(text, piece, sums, slopes, shared)
+            return loss
 
-@kernel
-def forward(
-    trie: Trie, links: Links, levels: np.ndarray, cross: Overlap, factors: np.ndarray, sums: Sums
-) -> None:
-    """Masses and totals of the nodes in `levels`. With NO_OVERLAP, totals lack their cross terms."""
-    _, tokens, entry_starts, _ = trie
-    node_parents, nodes, parents, skips = links
-    masses, totals, gains = sums
-    cross_starts, left, right = cross
-    for level in range(len(levels)):
-        start, stop = levels[level, 0], levels[level, 1]
-        for node in range(start, stop):
-            totals[node] = totals[node_parents[node]]
-        if level == 1:
-            for node in range(start, stop):
-                totals[node] += totals[1 + tokens[node]]
-            for pair in range(len(cross_starts) - 1):
-                total = 0.0
-                for term in range(cross_starts[pair], cross_starts[pair + 1]):
-                    total += gains[left[term]] * (np.float64(factors[right[term]]) - 1.0)
-                totals[start + pair] += total
-        for entry in range(entry_starts[start], entry_starts[stop]):
-            base = masses[parents[entry]]
-            if level == 1 and skips[entry]:
-                base *= factors[skips[entry]]
-            mass = masses[entry] = base * factors[entry]
-            totals[nodes[entry]] += mass - base
-            if level == 0:
-                gains[entry] = mass - base
+        loss = sum(in_parallel(work, len(self.pieces_by_thread)))
+        shared, *others = self.shared_by_thread
+        for other in others:
+            for total, part in zip(shared, other):
+                total += part
+        loss += backward_shared(text, sums, shared, slopes.gradient, self.own_share)
+        return loss / text.tally.events, torch.from_numpy(slopes.gradient)
 
 
-@kernel
-def backward(
-    trie: Trie,
-    links: Links,
-    levels: np.ndarray,
-    cross: Overlap,
-    tally: Tally,
-    weights: np.ndarray,
-    factors: np.ndarray,
-    sums: Sums,
-    slopes: Slopes,
-    shared: np.ndarray,
-    gradient: np.ndarray,
-) -> float:
-    """The gradient of the mean loss on the entries in `levels`, and their part of the summed loss.
+class _WithKnownGradient(torch.autograd.Function):
+    """Hands autograd the gradient that the kernels found along with the loss."""
 
-    What falls on the shared entries and nodes is added to `shared`, in that order, for `backward_shared`.
-    """
-    _, tokens, entry_starts, _ = trie
-    node_parents, nodes, parents, skips = links
-    masses, totals, gains = sums
-    passed, rates, cross_rates = slopes
-    entry_counts, node_counts = tally
-    cross_starts, left, right = cross
-    shared_entries = entry_starts[1 + entry_starts[1]]
-    scale, loss, deepest = 1.0 / node_counts[0], 0.0, len(levels) - 1
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, kernels: KernelLoss) -> Tensor:
+        loss, gradient = kernels.loss_and_gradient(weights.detach())
+        ctx.save_for_backward(gradient)
+        return torch.tensor(loss, dtype=torch.float64, device="cpu")
 
-    cross_rates[entry_starts[levels[0, 0]] : entry_starts[levels[0, 1]]] = 0.0
-    for level in range(deepest):
-        rates[levels[level, 0] : levels[level, 1]] = 0.0
-        passed[entry_starts[levels[level, 0]] : entry_starts[levels[level, 1]]] = 0.0
-    product = 1.0  # most long contexts occur once, and one logarithm serves many of them
-    for node in range(levels[deepest, 0], levels[deepest, 1]):
-        rates[node] = node_counts[node] / totals[node]
-        if node_counts[node] == 1 and 1e-100 < product < 1e100:
-            product *= totals[node]
-        elif node_counts[node]:
-            loss += node_counts[node] * np.log(totals[node])
-            if not 1e-100 < product < 1e100:
-                loss, product = loss + np.log(product), 1.0
-    loss += np.log(product)
-
-    for level in range(deepest, -1, -1):
-        start, stop = levels[level, 0], levels[level, 1]
-        for node in range(start, stop):
-            if level:
-                rates[node_parents[node]] += rates[node]
-            if level < 2:
-                shared[shared_entries + (1 + tokens[node] if level else 0)] += rates[node]
-        if level == 1:
-            for pair in range(len(cross_starts) - 1):
-                rate = rates[start + pair]
-                for term in range(cross_starts[pair], cross_starts[pair + 1]):
-                    scaled = rate * factors[right[term]]
-                    cross_rates[left[term]] += scaled - rate
-                    shared[right[term]] += scaled * gains[left[term]]
-        for entry in range(entry_starts[start], entry_starts[stop]):
-            parent, rate = parents[entry], rates[nodes[entry]]
-            base = masses[parent]
-            if level == 0:
-                rate += cross_rates[entry]
-            elif level == 1 and skips[entry]:
-                base *= factors[skips[entry]]
-            expected = rate * masses[entry] + (passed[entry] if level < deepest else 0.0)
-            gradient[entry] = (expected - entry_counts[entry]) * scale
-            loss -= entry_counts[entry] * np.float64(weights[entry])
-            added = expected - rate * base
-            if parent < shared_entries:
-                shared[parent] += added
-            else:
-                passed[parent] += added
-            if level == 1 and skips[entry]:
-                shared[skips[entry]] += added
-    return float(loss)
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        (gradient,) = ctx.saved_tensors
+        return (gradient if upstream == 1 else gradient * upstream), None
 
 
-@kernel
-def backward_shared(
-    trie: Trie, tally: Tally, weights: np.ndarray, sums: Sums, shared: np.ndarray, gradient: np.ndarray
-) -> float:
-    _, _, entry_starts, outcomes = trie
-    entry_counts, node_counts = tally
-    masses = sums.masses
-    shared_entries = entry_starts[1 + entry_starts[1]]
-    scale, loss = 1.0 / node_counts[0], 0.0
-    for node in range(entry_starts[1], -1, -1):  # the bias last: the others pass counts to it
-        rate = shared[shared_entries + node]
-        for entry in range(entry_starts[node], entry_starts[node + 1]):
-            gradient[entry] = (rate * masses[entry] + shared[entry] - entry_counts[entry]) * scale
-            loss -= entry_counts[entry] * np.float64(weights[entry])
-            if node:
-                shared[outcomes[entry]] += rate * (masses[entry] - masses[outcomes[entry]])
-    return loss
+def _own_pieces(text: CountedTrie, ranks: Ranks) -> list[list[Piece]]:
+    """Cut the tree by last token. Ranks take the pieces in turn, and each shares its own among threads."""
+    sizes = text.trie.subtree_starts()
+    last_seen = int(np.flatnonzero(text.tally.nodes[text.trie.last_nodes])[-1])
+    cuts = np.searchsorted(sizes, np.arange(0, sizes[last_seen + 1], _PIECE_SIZE))
+    ranges = [slice(*ends) for ends in pairwise(sorted({*cuts.tolist(), last_seen + 1}))]
+    own = ranges[ranks.rank :: ranks.size]
+    threads = max(1, min(thread_count(), _MOST_THREADS, len(own)))
+    made = in_parallel(lambda thread: [_piece(text, tokens) for tokens in own[thread::threads]], threads)
+    return _balanced(text.trie, [piece for pieces in made for piece in pieces], threads)
+
+
+def _piece(text: CountedTrie, last_tokens: slice) -> Piece:
+    levels = text.trie.levels(last_tokens)
+    if len(levels) <= PAIR_LEVEL:
+        return Piece.of(levels)
+    return Piece.of(levels, cross_terms(text.trie, text.links, levels[PAIR_LEVEL]))
+
+
+def _balanced(trie: Trie, pieces: list[Piece], threads: int) -> list[list[Piece]]:
+    """The costliest piece that is left goes to the thread with the least work."""
+
+    def cost(piece: Piece) -> int:
+        entries = (trie.entry_starts[piece.stops] - trie.entry_starts[piece.starts]).sum()
+        nodes = (piece.stops - piece.starts).sum()
+        return int(2 * entries + nodes + len(piece.cross.left))  # an entry takes about twice as long
+
+    loads, shares = [0] * threads, [list[Piece]() for _ in range(threads)]
+    for piece in sorted(pieces, key=cost, reverse=True):
+        lightest = loads.index(min(loads))
+        shares[lightest].append(piece)
+        loads[lightest] += cost(piece)
+    return shares

@@ -1,7 +1,8 @@
 """The sparse model's penalty on the summed loss: `λ sqrt(θ² + s²) + κ θ² / 2` for each weight.
 
-At the optimum a pair's expected count is its count less the penalty's slope, so λ plays the part of
-Kneser-Ney's discount. Rounding off |θ| at s lets Adam settle in a few dozen steps.
+At the optimum an entry's expected count is its count less the penalty's slope, so λ plays the part of
+Kneser-Ney's *discount*. κ is the *precision* of a Gaussian prior. Rounding off |θ| at s lets Adam settle in a
+few dozen steps.
 """
 
 from typing import Any, NamedTuple
@@ -10,52 +11,79 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchhw.lm.sparse.model import SparseLM
+from torchhw.lm.sparse.gradient import CountedTrie
+from torchhw.lm.sparse.model import SparseLM, zeros
+from torchhw.lm.sparse.sorted_rows import to_tensor
 from torchhw.optim import RuleOptimizer, rules
 from torchhw.optim.rules import Updated
 
-SMOOTHING = 0.55
+SMOOTHING = 0.55  # s
 _LEAST_RARITY = 0.2
-# Adam's eps grows by this share of a pair's count. Without it the weights of frequent pairs never stop
+# Adam's eps grows by this share of an entry's count. Without it the weights of frequent entries never stop
 # swinging, and rounding errors grow until two devices, or two thread counts, disagree.
 _DAMPING = 0.1
+_SOLE_BLOCK_SHARE = 0.5  # a model of one block is penalised as pairs are, but less: no other shares its work
+
+# A text is like letters if a few tokens make it up, each seen often. Chinese characters behave like words.
+_MOST_LETTER_PERPLEXITY = 100  # of the tokens' frequencies
+_FEWEST_EVENTS_PER_LETTER = 300
 
 
 class _Law(NamedTuple):
-    """A strength is `factor` times five counts, each raised to the power given here."""
+    """An entry's λ or κ is `factor` times five numbers, each raised to the power given here."""
 
     factor: float
-    pair: float  # of the (feature, outcome) pair
-    context: float  # of the feature
-    kinds: float  # of distinct outcomes seen with the feature
-    word: float  # of the outcome
-    rarity: float  # n1 / (n1 + 2 n2), from the pairs of this order seen once and twice
+    seen: float  # how often the text has the entry
+    context: float  # how often it has the entry's context
+    kinds: float  # how many different outcomes follow that context
+    word: float  # how often it has the entry's outcome
+    rarity: float  # n1 / (n1 + 2 n2), from the block's entries seen once and twice: Kneser-Ney's own discount
 
 
-# Rows: the token before last, the last token, and the last two, three, and four or more together.
-# They come from a coordinate search on held-out text; docs/sparse-model.md says which.
-_LAWS = {
-    "words": {
-        "discount": (
-            *(_Law(factor, -0.125, -0.36, 0.60, 0.25, 1.9) for factor in (0.11, 0.026)),
-            *(_Law(factor, 0.0, -0.41, 0.65, 0.09, 1.9) for factor in (0.45, 0.45, 0.32)),
-        ),
-        "precision": (
-            *(_Law(factor, -0.15, 0.075, 0.0, 0.09, -0.7) for factor in (0.095, 0.06)),
-            *(_Law(factor, -0.175, 0.075, 0.0, 0.075, -0.7) for factor in (0.15, 0.1, 0.1)),
-        ),
-    },
-    "letters": {
-        "discount": (
-            *(_Law(factor, -0.125, -0.36, 0.60, 0.25, 1.9) for factor in (0.08, 0.02)),
-            *(_Law(factor, 0.1, -0.41, 1.0, -0.04, 1.9) for factor in (0.8, 1.46, 0.68)),
-        ),
-        "precision": (
-            *(_Law(factor, -0.15, 0.075, 0.0, 0.09, -0.7) for factor in (0.052, 0.033)),
-            *(_Law(factor, -0.235, -0.075, 0.2, -0.025, -0.7) for factor in (0.25, 0.22, 0.22)),
-        ),
-    },
-}
+class _Laws(NamedTuple):
+    """A law for each block, by the tokens of context that it reads."""
+
+    before_last: _Law
+    last: _Law
+    last_two: _Law
+    last_three: _Law
+    longer: _Law
+
+
+# These numbers have no derivation. They come from a coordinate search for the lowest perplexity on held-out
+# text, once for words and once for small alphabets; docs/sparse-model.md names the texts.
+# fmt: off
+_WORD_DISCOUNT = _Laws(
+    before_last = _Law(factor=0.11,  seen=-0.125, context=-0.36,  kinds=0.60, word=0.25,   rarity=1.9),
+    last        = _Law(factor=0.026, seen=-0.125, context=-0.36,  kinds=0.60, word=0.25,   rarity=1.9),
+    last_two    = _Law(factor=0.45,  seen=0.0,    context=-0.41,  kinds=0.65, word=0.09,   rarity=1.9),
+    last_three  = _Law(factor=0.45,  seen=0.0,    context=-0.41,  kinds=0.65, word=0.09,   rarity=1.9),
+    longer      = _Law(factor=0.32,  seen=0.0,    context=-0.41,  kinds=0.65, word=0.09,   rarity=1.9),
+)
+_WORD_PRECISION = _Laws(
+    before_last = _Law(factor=0.095, seen=-0.15,  context=0.075,  kinds=0.0,  word=0.09,   rarity=-0.7),
+    last        = _Law(factor=0.06,  seen=-0.15,  context=0.075,  kinds=0.0,  word=0.09,   rarity=-0.7),
+    last_two    = _Law(factor=0.15,  seen=-0.175, context=0.075,  kinds=0.0,  word=0.075,  rarity=-0.7),
+    last_three  = _Law(factor=0.1,   seen=-0.175, context=0.075,  kinds=0.0,  word=0.075,  rarity=-0.7),
+    longer      = _Law(factor=0.1,   seen=-0.175, context=0.075,  kinds=0.0,  word=0.075,  rarity=-0.7),
+)
+_LETTER_DISCOUNT = _Laws(
+    before_last = _Law(factor=0.08,  seen=-0.125, context=-0.36,  kinds=0.60, word=0.25,   rarity=1.9),
+    last        = _Law(factor=0.02,  seen=-0.125, context=-0.36,  kinds=0.60, word=0.25,   rarity=1.9),
+    last_two    = _Law(factor=0.8,   seen=0.1,    context=-0.41,  kinds=1.0,  word=-0.04,  rarity=1.9),
+    last_three  = _Law(factor=1.46,  seen=0.1,    context=-0.41,  kinds=1.0,  word=-0.04,  rarity=1.9),
+    longer      = _Law(factor=0.68,  seen=0.1,    context=-0.41,  kinds=1.0,  word=-0.04,  rarity=1.9),
+)
+_LETTER_PRECISION = _Laws(
+    before_last = _Law(factor=0.052, seen=-0.15,  context=0.075,  kinds=0.0,  word=0.09,   rarity=-0.7),
+    last        = _Law(factor=0.033, seen=-0.15,  context=0.075,  kinds=0.0,  word=0.09,   rarity=-0.7),
+    last_two    = _Law(factor=0.25,  seen=-0.235, context=-0.075, kinds=0.2,  word=-0.025, rarity=-0.7),
+    last_three  = _Law(factor=0.22,  seen=-0.235, context=-0.075, kinds=0.2,  word=-0.025, rarity=-0.7),
+    longer      = _Law(factor=0.22,  seen=-0.235, context=-0.075, kinds=0.2,  word=-0.025, rarity=-0.7),
+)
+# fmt: on
+_FOR_WORDS = {"discount": _WORD_DISCOUNT, "precision": _WORD_PRECISION}
+_FOR_LETTERS = {"discount": _LETTER_DISCOUNT, "precision": _LETTER_PRECISION}
 
 
 class PenalisedAdam(RuleOptimizer):
@@ -77,47 +105,54 @@ class PenalisedAdam(RuleOptimizer):
         eps: float,
     ) -> Updated:
         g = g + x * (discount / torch.sqrt(x**2 + SMOOTHING**2) + precision)
-        return (
-            *rules.adam(x, g, m, v, k=k, lr=lr, betas=betas, eps=eps + damping),
-            discount,
-            precision,
-            damping,
-        )
+        x, m, v = rules.adam(x, g, m, v, k=k, lr=lr, betas=betas, eps=eps + damping)
+        return x, m, v, discount, precision, damping
 
 
 def penalised_state(model: SparseLM, penalty: float) -> dict[str, Tensor]:
     """`PenalisedAdam`'s state for the mean loss, with λ and κ times `penalty`. The bias has neither."""
     assert model.tally, "only a model built from a corpus has counts"
-    trie, size = model.trie, model.vocab_size
-    outcomes, owners, counts, node_counts = (
-        torch.from_numpy(array.view(np.int32)) for array in (trie.outcomes, model.links.nodes, *model.tally)
-    )
-    events = int(node_counts[0])
-    all_laws = _LAWS["letters" if _like_letters(counts[:size]) else "words"]
-    log_words = counts[:size].clamp(min=1).log()
-    strengths = {name: torch.from_numpy(np.zeros(len(counts), np.float32)) for name in all_laws}
-    strengths["damping"] = counts * (_DAMPING / events)
-    for level, (first, last) in enumerate([(1, 1 + size), *trie.levels().tolist()]):
-        entries = slice(*trie.entry_starts[[first, last]].tolist())
-        once, twice = (int((counts[entries] == times).count_nonzero()) for times in (1, 2))
-        rarity = max(once / max(1, once + 2 * twice), _LEAST_RARITY)
-        log_counts, log_contexts = counts[entries].log(), node_counts[first:last].log()
-        log_kinds = torch.from_numpy(np.diff(trie.entry_starts[first : last + 1]).view(np.int32)).log()
-        # A model of one block is penalised as pairs are, but less: no other block shares its work.
-        row, alone = (2, 0.5) if len(model.feature_map.blocks) == 1 else (min(level, 4), 1.0)
-        for name, laws in all_laws.items():
-            law = laws[row]
-            by_node = law.context * log_contexts + law.kinds * log_kinds
-            logs = strengths[name][entries]
-            torch.index_select(by_node, 0, owners[entries] - first, out=logs)
-            logs.add_(log_counts, alpha=law.pair).add_(
-                log_words.index_select(0, outcomes[entries]), alpha=law.word
-            )
-            logs.exp_().mul_(penalty / events * alone * law.factor * rarity**law.rarity)
-    return {name: strength.to(model.weight.device) for name, strength in strengths.items()}
+    trie, tally, device = model.trie, model.tally, model.weight.device
+    text, counts = CountedTrie(trie, model.links, tally), to_tensor(tally.entries, device)
+    tables = _FOR_LETTERS if _like_letters(tally.entries[: trie.vocab_size]) else _FOR_WORDS
+    is_sole_block = len(model.feature_map.blocks) == 1
+    scale = penalty / tally.events * (_SOLE_BLOCK_SHARE if is_sole_block else 1.0)
+
+    state = {name: zeros(len(counts), device) for name in tables}
+    for row, nodes in enumerate([trie.skip_nodes, *trie.levels()]):
+        block = _Block(text, nodes, counts)
+        for name, laws in tables.items():
+            law = laws.last_two if is_sole_block else laws[min(row, len(laws) - 1)]
+            block.evaluate(law, scale, out=state[name][trie.entries(nodes)])
+    return state | {"damping": counts * (_DAMPING / tally.events)}
 
 
-def _like_letters(counts: Tensor) -> bool:
-    """Whether a few tokens make up the text, each seen often. Chinese characters behave like words."""
-    perplexity = torch.special.entr(counts / counts.sum()).sum().exp()
-    return bool(perplexity < 100 and counts.sum() >= 300 * len(counts))
+class _Block:
+    """The five numbers of a `_Law` for the entries of some nodes, on the device that has `counts`."""
+
+    def __init__(self, text: CountedTrie, nodes: slice, counts: Tensor) -> None:
+        trie, entries, device = text.trie, text.trie.entries(nodes), counts.device
+        self.nodes = to_tensor(text.links.nodes[entries], device) - nodes.start
+        outcomes = to_tensor(trie.outcomes[entries], device)
+        self.log_seen = counts[entries].log()
+        self.log_word = counts[: trie.vocab_size].clamp(min=1).log().index_select(0, outcomes)
+        self.log_context_by_node = to_tensor(text.tally.nodes[nodes], device).log()
+        self.log_kinds_by_node = (
+            to_tensor(trie.entry_starts[nodes.start : nodes.stop + 1], device).diff().log()
+        )
+        once, twice = (int(np.count_nonzero(text.tally.entries[entries] == times)) for times in (1, 2))
+        self.rarity = max(once / max(1, once + 2 * twice), _LEAST_RARITY)
+
+    def evaluate(self, law: _Law, scale: float, out: Tensor) -> None:
+        by_node = law.context * self.log_context_by_node + law.kinds * self.log_kinds_by_node
+        torch.index_select(by_node, 0, self.nodes, out=out)
+        out.add_(self.log_seen, alpha=law.seen).add_(self.log_word, alpha=law.word)
+        out.exp_().mul_(scale * law.factor * self.rarity**law.rarity)
+
+
+def _like_letters(token_counts: np.ndarray) -> bool:
+    events = token_counts.sum()
+    shares = token_counts[token_counts > 0] / events
+    perplexity = np.exp(-(shares * np.log(shares)).sum())
+    each_seen_often = events >= _FEWEST_EVENTS_PER_LETTER * len(token_counts)
+    return bool(perplexity < _MOST_LETTER_PERPLEXITY and each_seen_often)

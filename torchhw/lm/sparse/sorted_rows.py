@@ -3,12 +3,21 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from torchhw.errors import InputError
 from torchhw.runtime.jit import helper, kernel
 
 Index = np.uint32  # unsigned, so that numba does not test each subscript for a negative value
 MAX_INDEX = 2**31 - 1  # torch reads the same arrays as int32
+NOT_FOUND = 0  # position 0 belongs to a row that is never searched
+_SEARCH_COST = 12  # a binary search takes about as long as looking up this many values in a table
+
+
+def to_tensor(indices: np.ndarray, device: torch.device) -> Tensor:
+    """An array of `Index` as int32. On the CPU it shares the array's memory."""
+    return torch.from_numpy(indices.view(np.int32)).to(device)
 
 
 def starts_of(rows: np.ndarray, row_count: int, first: int = 0) -> np.ndarray:
@@ -20,16 +29,16 @@ def starts_of(rows: np.ndarray, row_count: int, first: int = 0) -> np.ndarray:
 
 @helper
 def find(starts: np.ndarray, values: np.ndarray, row: int | np.int64, value: int) -> int:
-    """The position of `value` in a row, or 0. Position 0 belongs to a row that is never searched."""
+    """The position of `value` in a row, or NOT_FOUND."""
     low = np.uint64(starts[row])
     size = np.uint64(starts[row + 1]) - low
     if size == 0:
-        return 0
+        return NOT_FOUND
     while size > 1:  # without branches on the data, which would be mispredicted half the time
         half = size >> np.uint64(1)
         low += half * np.uint64(values[low + half] <= value)
         size -= half
-    return np.int64(low) if values[low] == value else 0  # type: ignore[return-value]
+    return np.int64(low) if values[low] == value else NOT_FOUND  # type: ignore[return-value]
 
 
 class Overlap(NamedTuple):
@@ -49,7 +58,8 @@ def overlap(
     # Only the pages that are written take memory, so ask for the worst case and shrink afterwards.
     room = min(most + 1, MAX_INDEX)
     found = Overlap(np.zeros(len(left) + 1, Index), np.empty(room, Index), np.empty(room, Index))
-    terms = _intersect(starts, values, left, right, np.zeros(size, Index), *found)
+    position_of = np.zeros(size, Index)
+    terms = _intersect(starts, values, left, right, position_of, found)
     if terms < 0:
         raise InputError(f"the text has more than {MAX_INDEX:,} terms that join two tokens of context")
     found.left.resize(terms, refcheck=False)
@@ -64,10 +74,13 @@ def _intersect(
     lefts: np.ndarray,
     rights: np.ndarray,
     position_of: np.ndarray,
-    term_starts: np.ndarray,
-    left_terms: np.ndarray,
-    right_terms: np.ndarray,
+    found: Overlap,
 ) -> int:
+    """Fill `found`, and return its number of terms, or -1 if they are too many.
+
+    `position_of` holds each value's position in the left row. Stale positions lie outside that row.
+    """
+    term_starts, left_terms, right_terms = found
     terms = 0
     for pair in range(len(lefts)):
         left, right = lefts[pair], rights[pair]
@@ -78,7 +91,7 @@ def _intersect(
             for position in range(low, high):
                 position_of[values[position]] = position
         # Each loop writes a term whether or not it matches, and keeps it only if it does.
-        if starts[right + 1] - starts[right] < 12 * (high - low):
+        if starts[right + 1] - starts[right] < _SEARCH_COST * (high - low):
             for position in range(starts[right], starts[right + 1]):
                 match = position_of[values[position]]
                 left_terms[np.uint64(terms)], right_terms[np.uint64(terms)] = match, position
@@ -87,6 +100,6 @@ def _intersect(
             for position in range(low, high):
                 match = find(starts, values, right, values[position])
                 left_terms[terms], right_terms[terms] = position, match
-                terms += match > 0
+                terms += match != NOT_FOUND
         term_starts[pair + 1] = terms
     return terms

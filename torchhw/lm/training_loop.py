@@ -1,0 +1,55 @@
+"""The loop that trains every language model: autograd, one of our optimizers, and a decaying step."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from torchhw.errors import DivergenceError
+from torchhw.optim import ExponentialDecay
+from torchhw.runtime.ranks import Ranks
+
+
+def take_steps(
+    own_term: Callable[[], Tensor],
+    optimizer: torch.optim.Optimizer,
+    *,
+    steps: int,
+    decay: float,
+    ranks: Ranks,
+    read_every: int,
+) -> Iterator[tuple[int, float]]:
+    """Minimise the sum of every rank's `own_term()`, and yield (steps taken, loss) for each step.
+
+    Reading a loss makes the host wait for the device. So losses stay there until the last step or a multiple
+    of `read_every`, and then come out together. Those steps are yielded while the weights are still theirs.
+    """
+    lr = optimizer.param_groups[0]["lr"]
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    schedule = ExponentialDecay(optimizer, decay)
+    unread: list[Tensor] = []
+    for step in range(steps):
+        optimizer.zero_grad()
+        with torch.enable_grad():
+            term = own_term()
+            ranks.backward(term, parameters)
+        unread.append(term.detach())
+        if step % read_every == 0 or step == steps - 1:
+            yield from enumerate(read_losses(unread, ranks, lr), step + 1 - len(unread))
+            unread = []
+        optimizer.step()
+        schedule.step()
+
+
+def read_losses(own_terms: list[Tensor], ranks: Ranks, lr: float) -> Iterator[float]:
+    """Each term's sum over the ranks, with one wait for them all. The first that is not finite raises."""
+    losses = torch.stack(own_terms)
+    ranks.add_up(losses)
+    return (require_finite_loss(loss, lr) for loss in losses.tolist())
+
+
+def require_finite_loss(loss: float, lr: float) -> float:
+    if not math.isfinite(loss):
+        raise DivergenceError(f"training diverged: the loss is {loss} with the step size lr={lr:g}; lower it")
+    return loss
