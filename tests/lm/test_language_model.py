@@ -1,0 +1,104 @@
+import math
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+from torchhw import InputError
+from torchhw.lm import Corpus, LanguageModel, fit
+
+
+def totals(scores):
+    return scores.events, scores.unknown, scores.loss, scores.perplexity, scores.perplexity_known
+
+
+@pytest.fixture(params=[False, True], ids=["sparse", "dense"])
+def model(request):
+    return fit(Corpus.from_text("a b\na c\na b a\nb"), dense=request.param)
+
+
+@pytest.mark.parametrize("prompt", ["", "a", "c c", "z a b"])
+def test_probabilities_sum_to_1(model, prompt):
+    place = len(prompt.split())
+    lines = [f"{prompt} {token}" for token in model.vocabulary.tokens[1:]] + [prompt] * bool(prompt)
+    scores = [
+        model.module.log_probabilities(Corpus.from_text(x, vocabulary=model.vocabulary))[place] for x in lines
+    ]
+    ending = 0 if prompt else dict(model.most_likely())["\n"]  # a blank line is not a sequence
+    assert np.exp(scores).sum() + ending == pytest.approx(1, abs=1e-6)
+
+
+def test_unknown_words_and_pairs_are_finite(model):
+    scores = model.evaluate("a z\n\nc a")
+    assert (scores.events, scores.unknown) == (6, 1)
+    assert max(scores.perplexity, scores.perplexity_known) < 100
+    assert scores.line_numbers.tolist() == [1, 3]
+    assert scores.line_log_probabilities[1] == pytest.approx(-3 * model.evaluate("c a").loss)
+    assert model.training_loss == pytest.approx(model.evaluate("a b\na c\na b a\nb").loss, rel=1e-5)
+
+
+def test_a_literal_unk_is_the_unknown_word():
+    model = fit(Corpus.from_text("a <unk>\na c"))
+    assert totals(model.evaluate("a z")) == totals(model.evaluate("a <unk>"))
+    assert len(model.vocabulary) == 4
+
+
+@pytest.mark.parametrize(("temperature", "top_k"), [(1, None), (0.5, None), (2, 2)])
+def test_samples_follow_the_probabilities(model, temperature, top_k):
+    likely = [(token, p ** (1 / temperature)) for token, p in model.most_likely("a") if token != "<unk>"][
+        :top_k
+    ]
+    drawn = Counter(model.sample(20_000, "a", temperature, top_k, seed=0, max_tokens=1))
+    assert len(drawn) <= len(likely)
+    for token, weight in likely:
+        assert drawn[f"a {token}".strip()] / 20_000 == pytest.approx(
+            weight / sum(w for _, w in likely), abs=0.012
+        )
+
+
+def test_sampling_is_seeded_and_keeps_the_prompt(model):
+    assert (
+        model.sample(20, "z  a", seed=1) == model.sample(20, "z a", seed=1) != model.sample(20, "z a", seed=2)
+    )
+    assert model.sample(1, "z", temperature=0) == model.sample(1, "z", top_k=1)
+    assert all(line.startswith("z a") and "\n" not in line for line in model.sample(20, "z a"))
+
+
+def test_a_saved_model_scores_the_same(model):
+    model.save("m")
+    loaded = LanguageModel.load("m")
+    assert totals(loaded.evaluate("a b z")) == totals(model.evaluate("a b z"))
+    assert loaded.sample(5, seed=0) == model.sample(5, seed=0)
+
+
+def test_bad_model_files():
+    fit(Corpus.from_text("a b\na c")).save("m")
+    arrays, metadata = load_file("m"), safe_open("m", "numpy").metadata()
+    Path("cut").write_bytes(Path("m").read_bytes()[:-9])
+    save_file(arrays, "foreign")
+    save_file(arrays, "newer", metadata | {"version": "2"})
+    for name, cause in {"cut": "cut off", "foreign": "not a torchhw", "newer": "upgrade"}.items():
+        with pytest.raises(InputError, match=cause):
+            LanguageModel.load(name)
+    for name, array in arrays.items():
+        for damaged in (array[:-1], array * np.nan if name == "weight" else array + 200):
+            save_file(arrays | {name: damaged}, "damaged", metadata)
+            if not (name == "vocabulary" and len(damaged) < len(array)):  # that only respells a word
+                with pytest.raises(InputError, match="damaged"):
+                    LanguageModel.load("damaged")
+
+
+def test_an_evaluation_sums_up_the_events(model):
+    corpus = Corpus.from_text("a z\nb", vocabulary=model.vocabulary)
+    scores, each = model.evaluate(corpus), model.module.log_probabilities(corpus)
+    assert scores.line_events.tolist() == [3, 2]
+    assert scores.perplexity_known == pytest.approx(math.exp(-np.delete(each, 1).mean()))
+
+
+def test_a_sample_goes_on_from_its_own_tokens_and_stops():
+    model = fit(Corpus.from_text("a b c d\n" * 9))
+    assert model.sample(temperature=0) == ["a b c d"]
+    assert model.sample(prompt="a", temperature=0, max_tokens=2) == ["a b c"]
