@@ -20,6 +20,8 @@ Rows = dict[int, list[str]]  # the cells of each non-blank row, by the line on w
 
 
 class Layout(NamedTuple):
+    """How a text table is laid out."""
+
     separator: str
     header: list[str]  # an empty name for a column without one
     has_header: bool
@@ -33,6 +35,7 @@ def name_key(name: str) -> str:
 
 
 def spaces_to_tabs(line: str) -> str:
+    """A line of aligned cells with one tab between them. Spaces inside quotes stay."""
     return "\t".join(_SPACED_CELL.findall(line) if '"' in line else line.split())
 
 
@@ -89,6 +92,8 @@ def _usual_width(rows: Rows) -> int:
 
 
 def _find_separator(lines: list[str], keys: set[str]) -> str:
+    """The first separator that splits many lines into rows of one width that hold a number."""
+
     def usual_rows(separator: str) -> list[list[str]]:
         rows = _split(lines, separator)
         width = _usual_width(rows)
@@ -123,6 +128,7 @@ def _find_header(rows: Rows, width: int, keys: set[str]) -> tuple[int, int]:
     ]
 
     def kinds(cells: list[str]) -> tuple[bool, bool]:
+        """Whether the row has a number, and whether it has text, in the numeric columns."""
         held = [cells[index] for index in numeric if index < len(cells)]
         return any(map(is_number, held)), any(map(is_text, held))
 

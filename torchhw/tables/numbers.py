@@ -16,12 +16,13 @@ MISSING = frozenset(
 _GAPS = " \u00a0\u202f\u2009'’"  # between groups of digits
 _SYMBOLS = "$€£¥₹\u00a0\u202f "  # around a number
 
-
-_PLAIN = {**{chr(ord(sign) + 0xFEE0): sign for sign in "0123456789.,+-%"}, "−": "-"}  # full-width forms
+_FULL_WIDTH = 0xFEE0  # how far above an ASCII character Unicode puts its full-width form
+_PLAIN = {chr(ord(sign) + _FULL_WIDTH): sign for sign in "0123456789.,+-%"} | {"−": "-"}
 _TO_PLAIN = str.maketrans(_PLAIN)
 
 
 def _pattern(decimal: str, thousands: str) -> str:
+    """A whole cell that is a number. Digits may be grouped as 1,234,567 or, as in India, 12,34,567."""
     grouped = (
         rf"[1-9]\d{{0,2}}(?:(?:[{thousands}{_GAPS}]\d{{3}})+|(?:[{thousands}]\d\d)+[{thousands}]\d{{3}})"
     )
@@ -35,10 +36,12 @@ _MATCHERS = {mark: re.compile(pattern, re.ASCII).match for mark, pattern in _PAT
 
 
 def is_number(cell: str) -> bool:
+    """With either decimal mark."""
     return any(match(cell.strip().translate(_TO_PLAIN)) for match in _MATCHERS.values())
 
 
 def is_text(cell: str) -> bool:
+    """Whether a cell is neither a number, nor infinite, nor a way of writing that it is missing."""
     return cell.strip().lower().lstrip("+-") not in (*MISSING, "inf", "infinity") and not is_number(cell)
 
 
@@ -90,6 +93,8 @@ def parse_numbers(cells: pa.ChunkedArray, style: NumberStyle, name: str, lines: 
 def _decimal_mark(
     cells: pa.ChunkedArray, fits: dict[str, np.ndarray], style: NumberStyle, name: str, lines: np.ndarray
 ) -> str:
+    """A column's decimal mark. `fits` tells, for each mark, which cells are numbers with it."""
+
     def first(rows: np.ndarray) -> str:
         return f"{cells[int(rows.argmax())].as_py()!r} on line {lines[rows.argmax()]}"
 

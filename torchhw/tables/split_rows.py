@@ -31,7 +31,7 @@ def read_rows(
 
     is_row = np.ones(len(columns[0]) + len(misfits), bool)
     is_row[list(misfits)] = False
-    heights = np.ones(len(is_row), np.int64)
+    heights = np.ones(len(is_row), np.int64)  # how many lines each row takes
     if quoted and len(is_row) != text.count("\n"):  # some cells hold line ends
         heights[is_row] += sum(pc.count_substring(cells, "\n").fill_null(0).to_numpy() for cells in columns)
         heights[list(misfits)] += np.array([row.text.count("\n") for row in misfits.values()], np.int64)
@@ -39,7 +39,7 @@ def read_rows(
     if heights.max() > 1 and text.count('"') % 2:
         raise InputError(f"a quote on line {lines[heights > 1][-1]} is never closed")
     broken = {
-        int(lines[at]): f"it has {row.actual_columns} cell{'s' * (row.actual_columns > 1)}, not {width}"
+        int(lines[at]): f"it has {_cells(row.actual_columns)}, not {width}"
         for at, row in misfits.items()
         if row.text.strip(f' \t\u00a0"{separator}')
     }
@@ -47,6 +47,10 @@ def read_rows(
     if pc.any(blank).as_py():
         columns = [cells.filter(pc.invert(blank)) for cells in columns]
     return columns, lines[is_row][~mask(blank)], broken
+
+
+def _cells(count: int) -> str:
+    return "1 cell" if count == 1 else f"{count} cells"
 
 
 def _split(
