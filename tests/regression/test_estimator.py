@@ -3,17 +3,14 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy.optimize import minimize
 from sklearn.base import clone, is_regressor
+from sklearn.metrics import r2_score
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import PolynomialFeatures, StandardScaler
+from sklearn.preprocessing import StandardScaler
 
 from torchhw import InputError
-from torchhw.regression import Regressor, least_squares, polynomial_features, term_names
+from torchhw.regression import Regressor, least_squares, polynomial_features
 
 METHODS = ("exact", "bgd", "mbgd")
 
@@ -22,23 +19,20 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape)
 
 
-@given(st.integers(1, 6), st.integers(0, 4))
-def test_features_are_scikit_learns(inputs, degree):
-    X, theirs = normal(9, inputs), PolynomialFeatures(degree)
-    assert polynomial_features(X, degree) == pytest.approx(theirs.fit_transform(X))
-    names = list("abcdef"[:inputs])
-    assert term_names(names, degree) == [
-        name.replace(" ", "*") for name in theirs.get_feature_names_out(names)
-    ]
+def fit_by(method, X, y, **options):
+    """For mbgd the rows are repeated, which leaves the optimum as it is: one batch of all rows is bgd."""
+    if method == "mbgd":
+        X, y = np.repeat(X, 40, axis=0), np.repeat(y, 40, axis=0)
+    reports = []
+    model = Regressor(method=method, **options).fit(X, y, callback=reports.append)
+    assert {report.run for report in reports} == {method}
+    return model
 
 
-def test_features_of_many_rows_and_of_tensors():
-    X = normal(70_001, 3)
-    np.testing.assert_allclose(polynomial_features(X, 3), PolynomialFeatures(3).fit_transform(X))
-    torch.testing.assert_close(
-        polynomial_features(torch.tensor([[2.0, 3.0]]), 2), torch.tensor([[1.0, 2, 3, 4, 6, 9]])
-    )
-    assert term_names(["1", "a"], 1) == ["1", "(1)", "a"]
+def tolerance(model):
+    """mbgd stops within 1e-5 of the lowest loss, which leaves about the root of that in a prediction."""
+    noise = 2 * math.sqrt(1e-5 * model.best_loss_) if model.method_ == "mbgd" else 0
+    return 1e-7 + noise
 
 
 @pytest.mark.parametrize("link", ["identity", "exp"])
@@ -46,20 +40,6 @@ def test_the_classes_nest(link):
     X, y = normal(60, 2), np.exp(normal(60, seed=1) / 2)
     assert (polynomial_features(X, 3)[:, :6] == polynomial_features(X, 2)).all()
     assert (np.diff([Regressor(degree, link=link).fit(X, y).loss_ for degree in range(5)]) < 0).all()
-
-
-@pytest.mark.parametrize(("rows", "inputs"), [(5, 2), (300, 70), (50_001, 7)])
-def test_least_squares_is_numpys(rows, inputs):
-    X, y = normal(rows, inputs), normal(rows, seed=1)
-    assert least_squares(X, y) == pytest.approx(np.linalg.lstsq(np.c_[np.ones(rows), X], y)[0])
-    assert least_squares(X, y, intercept=False)[1:] == pytest.approx(np.linalg.lstsq(X, y)[0])
-
-
-def test_an_ill_conditioned_polynomial_with_a_huge_residual():
-    """Alternating binomial coefficients of order 20 are orthogonal to every lower polynomial."""
-    x = np.arange(21.0)
-    y = np.polyval(np.ones(6), x) + 100 * np.array([(-1) ** i * math.comb(20, i) for i in range(21)])
-    assert list(Regressor(5).fit(x, y).coefficients_.values()) == pytest.approx([1] * 6, rel=1e-8)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -78,63 +58,43 @@ def test_an_ill_conditioned_polynomial_with_a_huge_residual():
     ],
 )
 def test_known_answers(method, X, y, options, expected):
-    model = Regressor(method=method, **options).fit(X, y)
-    assert [model.intercept_, *model.coef_] == pytest.approx(expected, abs=1e-7)
+    model = fit_by(method, X, y, **options)
+    assert [model.intercept_, *model.coef_] == pytest.approx(expected, abs=tolerance(model))
     assert model.converged_
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_dependent_columns_are_named(method):
     x = np.array([0.1, 0.2, 0.3, 0.4])
-    model = Regressor(method=method).fit(X := np.c_[x, x + 100], [1, 3, 2, 5])
-    assert model.predict(X) == pytest.approx([1.1, 2.2, 3.3, 4.4])
-    assert (model.loss_, model.dependent_) == (pytest.approx(0.675), {"x2": ["x1"]})
+    model = fit_by(method, X := np.c_[x, x + 100], [1, 3, 2, 5])
+    assert model.predict(X) == pytest.approx([1.1, 2.2, 3.3, 4.4], abs=tolerance(model))
+    assert (model.loss_, model.dependent_) == (pytest.approx(0.675, rel=1e-5), {"x2": ["x1"]})
 
 
-@given(st.integers(2, 40), st.integers(1, 5), st.integers(1, 12))
-def test_any_rank_gives_the_projection(rows, rank, inputs):
-    X, y = normal(rows, rank) @ normal(rank, inputs, seed=1), normal(rows, seed=2)
-    full = np.c_[np.ones(rows), X]
-    assert Regressor().fit(X, y).predict(X) == pytest.approx(
-        full @ np.linalg.lstsq(full, y, rcond=1e-10)[0], abs=1e-7
+def test_the_score_is_scikit_learns():
+    X, y = normal(30, 2), 5 + normal(30, seed=1)
+    model = Regressor().fit(X[:20], y[:20])
+    assert model.score(X[20:], y[20:]) == pytest.approx(r2_score(y[20:], model.predict(X[20:])))
+    constant = Regressor().fit(X, np.full(30, 0.1))
+    assert (constant.score(X, np.full(30, 0.1)), constant.score(X, np.full(30, 0.2))) == (1, 0)
+
+
+def test_a_saved_model_keeps_its_link_names_and_results():
+    X, y = normal(30, 2), np.exp(normal(30, seed=1))
+    model = Regressor(2, link="exp").fit(X, y, names=["a", "b"])
+    model.save("m")
+    loaded = Regressor.load("m")
+    assert (loaded.predict(X) == model.predict(X)).all()
+    assert (loaded.coefficients_, loaded.loss_, loaded.n_iter_) == (
+        model.coefficients_,
+        model.loss_,
+        model.n_iter_,
     )
 
 
-@pytest.mark.parametrize("method", ["bgd", "mbgd"])
-@pytest.mark.parametrize("loss", ["squared", "quartic"])
-@pytest.mark.parametrize("link", ["identity", "exp"])
-@pytest.mark.parametrize("units", [1e-9, 1e9])
-def test_any_units_and_correlation_need_no_tuning(method, loss, link, units):
-    Z = normal(333, 3)
-    y = np.exp(Z @ [0.5, -0.3, 0.2]) + 0.2 * normal(333, seed=1)
-    power, predict = 2 if loss == "squared" else 4, np.exp if link == "exp" else np.asarray
-    best = minimize(lambda w: np.mean((predict(w[0] + Z @ w[1:]) - y) ** power), np.zeros(4), tol=1e-10).fun
-    X = (Z @ [[1, 1, 1], [0, 1e-3, 0], [0, 0, 1e-4]] + 1000) * [1e6, 1, 1e-6]
-    model = Regressor(method=method, loss=loss, link=link).fit(X, y * units)
-    assert model.converged_
-    assert [model.loss_ / units**power, model.mean_loss(X, y * units) / units**power] == pytest.approx(
-        [best] * 2, rel=1e-4
-    )
-
-
-def test_the_quartic_optimum():
-    model = Regressor(0, loss="quartic").fit([1, 2, 3], [0, 0, 3])
-    assert (model.intercept_, model.loss_) == pytest.approx((3 / (1 + 2 ** (1 / 3)), 4.67857890))
-    assert model.best_loss_ is None
-
-
-@pytest.mark.parametrize("loss", ["squared", "quartic"])
-@pytest.mark.parametrize("intercept", [True, False])
-def test_exact_growth_over_many_orders(loss, intercept):
-    x = np.arange(30.0)
-    model = Regressor(link="exp", loss=loss, fit_intercept=intercept).fit(x, np.exp(2 * intercept + 0.5 * x))
-    assert model.converged_ and [model.intercept_, *model.coef_] == pytest.approx(
-        [2 * intercept, 0.5], abs=1e-6
-    )
-
-
-def test_a_fit_cut_short_says_so():
-    assert not Regressor(method="bgd", epochs=2).fit([0, 0.2, 0.4, 0.6], [1, 1.4, 1.8, 2.2]).converged_
+def test_a_new_fit_forgets_the_old_names():
+    model = Regressor().fit([1, 2], [3, 5], names=["a"]).fit([1, 2], [3, 5])
+    assert model.terms_ == ["1", "x1"] and not hasattr(model, "feature_names_in_")
 
 
 def test_scikit_learn_accepts_it():

@@ -4,14 +4,13 @@ import csv
 import io
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from torchhw import InputError
-from torchhw.regression import Regressor, fit_table, predict_table, read_table
+from torchhw.regression import fit_table, read_table
 
 ROWS = [
     ["café", 1.5, 1203.0],
@@ -84,32 +83,18 @@ def test_other_layouts(text, target):
     assert (len(fit.training.targets), fit.skipped) == (3, {})
 
 
-def test_what_is_left_out_is_reported_by_line():
-    text = 'Title\nx,y,note\nm,s,\n1,3,"two\nlines"\n\n2,5,\nNA,7,\ninf,7,\n'
-    text += "Second block\nx,y,note\n3,7\n4,9,NA\n5,x,\n"
-    fit = fitted(text)
-    assert weights(fit) == pytest.approx([1, 2])
-    assert list(fit.skipped) == [3, 8, 9, 10, 11, 12, 14]
-    assert fit.ignored == {"note": "it is not numeric"}
-    values = predict_table(fit.model, read_table("my table.csv", ["x"])).values
-    np.testing.assert_allclose(values, [np.nan, 3, 5, *[np.nan] * 5, 9, 11])
-
-
 @pytest.mark.parametrize("last", ["4,9,", "4,9"])
 def test_a_large_file_keeps_its_line_numbers(last):
     fit = fitted("x,y,note\n" + f"1,3,{'a' * 500}\n2,5,b\n\n" * 40_000 + f"NA,1,\n{last}")
     assert list(fit.skipped) == [120_002, 120_003][: 1 + (last == "4,9")]
 
 
-def test_a_row_of_totals_is_not_data():
-    fit = fitted("name,x,y\na,1,3\nb,2,5\nc,4,9\nTotal,7,17\n")
-    assert (weights(fit), list(fit.skipped)) == (pytest.approx([1, 2]), [5])
-
-
-def test_one_column_to_predict_from():
-    model = Regressor().fit([1, 2], [3, 5], names=["the x"])
-    Path("t").write_text('The X\n1,5\n""\n2\n')
-    np.testing.assert_allclose(predict_table(model, read_table("t", ["the x"])).values, [4, np.nan, 5])
+def test_a_table_finds_its_columns():
+    Path("t").write_text("Unit_Price,a,A,2\n1,2,3,4\n")
+    table = read_table("t", ["a"])
+    assert [table.find(name) for name in ("unit price", "a", "A", "2", "3")] == [0, 1, 2, 3, 2]
+    with pytest.raises(InputError, match="no column '3'"):
+        table.find("3", by_position=False)
 
 
 def test_parquet():

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -17,7 +17,8 @@ from torchhw.runtime.ranks import Ranks, torchrun_group
 from torchhw.storage.files import replacing
 
 if TYPE_CHECKING:
-    from torchhw.regression.table_fit import TableFit
+    from torchhw.regression.estimator import Regressor
+    from torchhw.regression.table_fit import DegreeLoss, TableFit
 
 app = group("Regression on a table.", "torchhw regress fit cars.csv --target mpg")
 
@@ -34,7 +35,8 @@ Decimal = Annotated[str | None, Option(help="The decimal mark, . or , Default: f
 HeaderLine = Annotated[
     int | None, Option(help="The header's line, or 0 for none. Default: found from the file.")
 ]
-_MOST_LISTED = 10
+_MOST_LISTED = 10  # of the skipped lines, and of the terms left out
+_LONGEST_EQUATION = 110  # characters on one line
 
 
 @app.command(epilog="Example: torchhw regress fit cars.csv --target mpg --inputs weight,power --degree 2")
@@ -71,19 +73,27 @@ def fit(
 
     check_outputs(out, plot, reads=(path,))
     folder = new_run(logdir, "regress-fit")
-    names = (
-        None
-        if inputs is None
-        else [x for x in next(csv.reader([inputs.replace("\n", " ")], skipinitialspace=True), []) if x]
-    )
+    names = None if inputs is None else _split_names(inputs)
     wanted = [target, *(names or [])]
     data = read_table(
         path, wanted, encoding=encoding, separator=separator, decimal=decimal, header_line=header_line
     )
-    names = [inputs] if inputs in data.names else names  # one name, with a comma in it
+    if inputs in data.names:  # one name, with a comma in it
+        names = [inputs]
     with torchrun_group(device) as distributed, watching(folder) as callback:
         model = Regressor(
-            degree, method, loss, link, intercept, lr, epochs, decay, batch_size, seed, device, distributed
+            degree=degree,
+            method=method,
+            loss=loss,
+            link=link,
+            fit_intercept=intercept,
+            lr=lr,
+            epochs=epochs,
+            decay=decay,
+            batch_size=batch_size,
+            seed=seed,
+            device=device,
+            distributed=distributed,
         )
         fitted = fit_table(data, target, names, model, holdout, compare_degrees, callback)
     if out and Ranks.current().is_first:
@@ -93,7 +103,20 @@ def fit(
 
         plot_fit(fitted, plot)
     r2 = model.score(*fitted.training)
-    result = {
+    result = _result(fitted, r2) | {"encoding": data.encoding, "logdir": folder}
+    notes = [*written_note(out, plot), *curves_note(folder)]
+    show(as_json, result, chain(encoding_note(path, data.encoding), _summary(fitted, r2), notes))
+
+
+def _split_names(names: str) -> list[str]:
+    """`A,B` as a row of CSV, so that a name with a comma can be put in quotes."""
+    cells = next(csv.reader([names.replace("\n", " ")], skipinitialspace=True), [])
+    return [cell for cell in cells if cell]
+
+
+def _result(fitted: "TableFit", r2: float) -> dict[str, Any]:
+    model = fitted.model
+    return {
         "target": fitted.target,
         "rows": len(fitted.training.targets),
         "skipped": len(fitted.skipped),
@@ -111,55 +134,67 @@ def fit(
         "holdout_rows": len(fitted.held_out.targets) if fitted.held_out else 0,
         "holdout_loss": fitted.degrees[-1].holdout_loss,
         "degrees": [each._asdict() for each in fitted.degrees],
-        "encoding": data.encoding,
-        "logdir": folder,
     }
-    notes = [*written_note(out, plot), *curves_note(folder)]
-    show(as_json, result, chain(encoding_note(path, data.encoding), _summary(fitted, r2), notes))
 
 
 def equation(fitted: "TableFit") -> list[str]:
-    """On one line if it is short, and otherwise a term to a line."""
+    """The fit as `target = …`: on one line if it is short, and otherwise a term to a line."""
     model = fitted.model
-    terms = [
-        f"{'-' if weight < 0 else '+'} {abs(weight):.9g}" + f" * {name}" * bool(place)
-        for place, (name, weight) in enumerate(model.coefficients_.items())
-        if place or model.fit_intercept
-    ]
-    opening, closing = ("exp(", ")") if model.link == "exp" else ("", "")
-    joined = " ".join(terms)
-    line = f"{fitted.target} = {opening}{joined[0].strip('+')}{joined[2:]}{closing}"
-    if len(line) <= 110:
-        return [line]
-    return [f"{fitted.target} = {opening}".rstrip(), *(f"  {term}" for term in terms), *closing]
+    terms = [_signed(model.intercept_)] if model.fit_intercept else []
+    terms += [f"{_signed(weight)} * {name}" for name, weight in zip(model.terms_[1:], model.coef_)]
+    first, *others = terms
+    leading = first.removeprefix("+ ") if first.startswith("+") else "-" + first.removeprefix("- ")
+    polynomial = " ".join([leading, *others])
+    indented = [f"  {term}" for term in terms]
+    if model.link == "exp":
+        line, lines = f"{fitted.target} = exp({polynomial})", [f"{fitted.target} = exp(", *indented, ")"]
+    else:
+        line, lines = f"{fitted.target} = {polynomial}", [f"{fitted.target} =", *indented]
+    return [line] if len(line) <= _LONGEST_EQUATION else lines
+
+
+def _signed(weight: float) -> str:
+    sign = "-" if weight < 0 else "+"
+    return f"{sign} {abs(weight):.9g}"
 
 
 def _summary(fitted: "TableFit", r2: float) -> Iterator[str]:
     model = fitted.model
     yield from equation(fitted)
     yield f"{len(fitted.training.targets):,} rows, {model.loss} loss {model.loss_:.9g}, R² {r2:.6f}"
-    if model.method_ == "exact":
-        yield "Method: the closed form, so the gap to it is 0"
-    else:
-        verdict = "converged" if model.converged_ else "has NOT converged"
-        best = model.best_loss_
-        gap = (
-            "there is no closed form"
-            if best is None
-            else f"gap to the closed form {max(0, model.loss_ - best):.3g}"
-        )
-        yield f"Method: {model.method_}, {verdict} after {model.n_iter_:,} epochs; {gap}"
+    yield f"Method: {_method(model)}"
     if fitted.held_out:
         yield f"{len(fitted.held_out.targets):,} rows held out, loss {fitted.degrees[-1].holdout_loss:.9g}"
     if len(fitted.degrees) > 1:
-        rows = ((*each[:2], *("-" if x is None else f"{x:.6g}" for x in each[2:])) for each in fitted.degrees)
-        yield from table(("degree", "terms", "training loss", "held-out loss"), rows, left=0)
+        headings = ("degree", "terms", "training loss", "held-out loss")
+        yield from table(headings, map(_degree_row, fitted.degrees), left=0)
     yield from (f"Left out column {name}: {why}" for name, why in fitted.ignored.items())
-    for term, parts in islice(model.dependent_.items(), _MOST_LISTED):
-        yield f"Left out term {term}: it " + (f"follows from {', '.join(parts)}" if parts else "is constant")
-    if len(model.dependent_) > _MOST_LISTED:
-        yield f"Left out {len(model.dependent_) - _MOST_LISTED:,} more terms; --json lists them"
+    yield from _dependent(model.dependent_)
     yield from _skipped(fitted.skipped)
+
+
+def _method(model: "Regressor") -> str:
+    if model.method_ == "exact":
+        return "the closed form, so the gap to it is 0"
+    verdict = "converged" if model.converged_ else "has NOT converged"
+    if model.best_loss_ is None:
+        gap = "there is no closed form"
+    else:
+        gap = f"gap to the closed form {max(0, model.loss_ - model.best_loss_):.3g}"
+    return f"{model.method_}, {verdict} after {model.n_iter_:,} epochs; {gap}"
+
+
+def _degree_row(result: "DegreeLoss") -> tuple[int, int, str, str]:
+    holdout_loss = "-" if result.holdout_loss is None else f"{result.holdout_loss:.6g}"
+    return result.degree, result.terms, f"{result.loss:.6g}", holdout_loss
+
+
+def _dependent(dependent: dict[str, list[str]]) -> Iterator[str]:
+    for term, parts in islice(dependent.items(), _MOST_LISTED):
+        why = f"it follows from {', '.join(parts)}" if parts else "it is constant"
+        yield f"Left out term {term}: {why}"
+    if len(dependent) > _MOST_LISTED:
+        yield f"Left out {len(dependent) - _MOST_LISTED:,} more terms; --json lists them"
 
 
 def _skipped(skipped: dict[int, str]) -> Iterator[str]:

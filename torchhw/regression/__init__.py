@@ -8,28 +8,38 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchhw.regression.closed_form.solve import least_squares as least_squares
-    from torchhw.regression.descent.textbook import Fit as Fit
+    from torchhw.regression.descent.result import Fit as Fit
     from torchhw.regression.descent.textbook import bgd as bgd
     from torchhw.regression.descent.textbook import mbgd as mbgd
     from torchhw.regression.estimator import Regressor as Regressor
     from torchhw.regression.model import RegressionModel as RegressionModel
     from torchhw.regression.polynomials.features import polynomial_features as polynomial_features
     from torchhw.regression.polynomials.terms import term_names as term_names
+    from torchhw.regression.table_fit import DegreeLoss as DegreeLoss
+    from torchhw.regression.table_fit import Rows as Rows
+    from torchhw.regression.table_fit import TableFit as TableFit
     from torchhw.regression.table_fit import fit_table as fit_table
-    from torchhw.regression.table_fit import predict_table as predict_table
+    from torchhw.regression.table_predict import Predictions as Predictions
+    from torchhw.regression.table_predict import predict_table as predict_table
+    from torchhw.tables.table import Table as Table
     from torchhw.tables.table import read_table as read_table
 
 _HOMES = {
-    "Fit": "regression.descent.textbook",
+    "Fit": "regression.descent.result",
     "bgd": "regression.descent.textbook",
     "mbgd": "regression.descent.textbook",
     "Regressor": "regression.estimator",
     "least_squares": "regression.closed_form.solve",
     "polynomial_features": "regression.polynomials.features",
     "RegressionModel": "regression.model",
+    "Table": "tables.table",
     "read_table": "tables.table",
     "fit_table": "regression.table_fit",
-    "predict_table": "regression.table_fit",
+    "TableFit": "regression.table_fit",
+    "Rows": "regression.table_fit",
+    "DegreeLoss": "regression.table_fit",
+    "predict_table": "regression.table_predict",
+    "Predictions": "regression.table_predict",
     "term_names": "regression.polynomials.terms",
 }
 __all__ = list(_HOMES)

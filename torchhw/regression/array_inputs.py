@@ -7,22 +7,31 @@ import numpy as np
 
 from torchhw.errors import InputError
 
+_COMPLEX_AND_TIME_KINDS = "cmM"  # of dtypes that numpy would turn into floats, losing their meaning
+
 
 def is_tensor(data: Any) -> bool:
+    """Without importing torch: a program that has a tensor has done that."""
     return "torch" in sys.modules and isinstance(data, sys.modules["torch"].Tensor)
 
 
+def device_of(data: Any) -> Any:
+    return data.device if is_tensor(data) else "cpu"
+
+
 def as_array(data: Any, name: str, keep_float32: bool = False) -> np.ndarray:
+    """`data` in float64, without a copy if it is that already. `name` is for the error."""
     if is_tensor(data):
         data = data.detach().cpu()
-        data = (data.float() if data.is_floating_point() and data.element_size() < 4 else data).numpy()
+        is_narrow_float = data.is_floating_point() and data.element_size() < 4  # numpy lacks most of them
+        data = (data.float() if is_narrow_float else data).numpy()
     try:
         if hasattr(data, "toarray"):
             raise TypeError("it is a sparse matrix; pass its .toarray()")
         array = np.asarray(data)
-        if array.dtype.kind in "cmM":
+        if array.dtype.kind in _COMPLEX_AND_TIME_KINDS:
             raise TypeError(f"it holds {array.dtype}")
-        if array.dtype == object and hasattr(data, "isna"):
+        if array.dtype == object and hasattr(data, "isna"):  # pandas' NA does not convert by itself
             array = np.where(data.isna(), np.nan, array)
         return array if keep_float32 and array.dtype == np.float32 else array.astype(np.float64, copy=False)
     except (TypeError, ValueError) as error:
@@ -38,6 +47,7 @@ def as_inputs(X: Any, keep_float32: bool = False) -> np.ndarray:
 
 
 def as_examples(X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    """X as (rows, inputs), and y as (rows,)."""
     inputs, targets = as_inputs(X), as_array(y, "y")
     if targets.shape not in ((len(inputs),), (len(inputs), 1)):
         raise InputError(
@@ -61,10 +71,27 @@ def require_finite(**arrays: np.ndarray) -> None:
 
 
 def column_names(X: Any) -> list[str] | None:
+    """A data frame's column names, if they are all text."""
     columns = list(getattr(X, "columns", []))
     return columns if columns and all(isinstance(name, str) for name in columns) else None
 
 
+def in_column_order(X: Any, names: list[str]) -> Any:
+    """The columns of a data frame that have these names. Anything else is taken to be in order."""
+    given = column_names(X)
+    if given is None or given == names:
+        return X
+    if missing := [name for name in names if name not in given]:
+        raise InputError(f"X has no column {missing[0]!r}; its columns are {', '.join(given)}")
+    return X[names]
+
+
 def like(X: Any, result: np.ndarray) -> Any:
     """`result` as a tensor on X's device if X is a tensor, and otherwise as it is."""
-    return sys.modules["torch"].from_numpy(result).to(X.device) if is_tensor(X) else result
+    if not is_tensor(X):
+        return result
+    tensor = sys.modules["torch"].from_numpy(result)
+    try:
+        return tensor.to(X.device)
+    except TypeError:  # how a device without float64, such as Apple's, refuses it
+        return tensor.float().to(X.device)

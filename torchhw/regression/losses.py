@@ -1,33 +1,58 @@
-"""The losses and links, on numbers or arrays: numpy and the kernels share them."""
+"""The loss and the link. numpy, the compiled kernels and torch all take them from here."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchhw.errors import require_choice
 
-POWERS = {"squared": 2, "quartic": 4}
-LINKS = ("identity", "exp")
+_POWERS = {"squared": 2, "quartic": 4}
+_LINKS = ("identity", "exp")
 
 
-def check_loss(loss: str, link: str) -> None:
-    require_choice("loss", loss, POWERS)
-    require_choice("link", link, LINKS)
+class Loss(NamedTuple):
+    """A row costs `(prediction - y) ** power`, where the prediction is z = φ(x)ᵀw or exp(z).
 
+    It is a tuple of numbers, so that kernels can take it.
+    """
 
-def loss_and_slope(prediction: Any, target: Any, quartic: bool, exp: bool) -> tuple[Any, Any]:
-    """A row's loss, and its derivative by φ(x)ᵀw, which is the prediction or with `exp` its logarithm."""
-    r = prediction - target
-    loss, slope = (r * r * r * r, 4 * r * r * r) if quartic else (r * r, 2 * r)
-    return loss, slope * prediction if exp else slope
+    power: int
+    exp_link: bool
 
+    @classmethod
+    def named(cls, loss: str, link: str) -> "Loss":
+        require_choice("loss", loss, _POWERS)
+        require_choice("link", link, _LINKS)
+        return cls(_POWERS[loss], link == "exp")
 
-def curvature(linear: np.ndarray, target: np.ndarray, quartic: bool, exp: bool) -> np.ndarray:
-    """Each row's second derivative by φ(x)ᵀw, without the exp link's term where that is negative."""
-    prediction = np.exp(linear) if exp else linear
-    bend = 12 * (prediction - target) ** 2 if quartic else np.full(len(linear), 2.0)
-    if not exp:
-        return bend
-    return np.asarray(
-        bend * prediction**2 + np.maximum(loss_and_slope(prediction, target, quartic, exp)[1], 0)
-    )
+    @property
+    def is_least_squares(self) -> bool:
+        """Whether the loss is quadratic in w. It then has a closed form, and one Hessian everywhere."""
+        return self.power == 2 and not self.exp_link
+
+    def predict(self, linear: Any) -> Any:
+        """The predictions for an array or a tensor of z."""
+        if not self.exp_link:
+            return linear
+        return np.exp(linear) if isinstance(linear, np.ndarray) else linear.exp()
+
+    def value_and_slope(self, prediction: Any, target: Any) -> tuple[Any, Any]:
+        """A row's loss, and its derivative by z. Kernels compile this method as it stands."""
+        r = prediction - target
+        if self.power == 4:
+            value, slope = r * r * r * r, 4 * r * r * r
+        else:
+            value, slope = r * r, 2 * r
+        if self.exp_link:  # by the chain rule, as exp(z) is its own derivative
+            slope = slope * prediction
+        return value, slope
+
+    def curvature(self, linear: np.ndarray, target: np.ndarray) -> np.ndarray:
+        """Each row's second derivative by z, less any part of it that is negative."""
+        prediction = self.predict(linear)
+        by_prediction = 12 * (prediction - target) ** 2 if self.power == 4 else np.full(len(linear), 2.0)
+        if not self.exp_link:
+            return by_prediction
+        # The chain rule adds the slope, which is negative where the prediction is too low.
+        _, slope = self.value_and_slope(prediction, target)
+        return np.asarray(by_prediction * prediction**2 + np.maximum(slope, 0))

@@ -1,22 +1,41 @@
-"""The regression model as an `nn.Module`, and descent on it through autograd."""
+"""The regression model as an `nn.Module`."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchhw.errors import InputError
-from torchhw.optim import RuleOptimizer
-from torchhw.regression.descent.compiled_epochs import Batching, shuffle
-from torchhw.regression.descent.gradient import Problem
-from torchhw.regression.losses import POWERS, check_loss
-from torchhw.runtime.ranks import Ranks
+from torchhw.regression.losses import Loss
 
 
 class RegressionModel(nn.Linear):
-    """Predicts `φ(x)ᵀw`, or its exponential. `bias` is the intercept."""
+    """The model that `bgd` and `mbgd` fit, as an `nn.Linear`, for a training loop of your own.
+
+    It predicts `bias + x · weight`, or with the exp link the exponential of that.
+
+    Args:
+        inputs: The number of columns of X.
+        loss: "squared" or "quartic": the power of the residual that the method `loss` averages.
+        link: "identity" or "exp".
+        bias: Whether there is an intercept.
+        device: Where the parameters are made, as for `nn.Linear`.
+        dtype: The parameters' type, as for `nn.Linear`.
+
+    Example:
+        >>> import torch
+        >>> from torchhw.optim import GD
+        >>> from torchhw.regression import RegressionModel
+        >>> X, y = torch.tensor([[-1.0], [0.0], [1.0]]), torch.tensor([-1.0, 1.0, 3.0])
+        >>> model = RegressionModel(1)
+        >>> optimizer = GD(model.parameters(), lr=0.4)
+        >>> for _ in range(30):
+        ...     optimizer.zero_grad()
+        ...     model.loss(X, y).backward()
+        ...     optimizer.step()
+        >>> model.weights.round(decimals=3)
+        tensor([1., 2.])
+    """
 
     def __init__(
         self,
@@ -27,87 +46,69 @@ class RegressionModel(nn.Linear):
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        check_loss(loss, link)
         super().__init__(inputs, 1, bias, device, dtype)
-        self.power, self.link = POWERS[loss], link
+        self._loss = Loss.named(loss, link)
 
     def forward(self, input: Tensor) -> Tensor:
-        """One prediction for each row: shape (rows,)."""
-        linear = super().forward(input).squeeze(-1)
-        return linear.exp() if self.link == "exp" else linear
+        """Predict each row.
+
+        Args:
+            input: X, of shape (rows, inputs).
+
+        Returns:
+            The predictions, of shape (rows,).
+        """
+        predictions: Tensor = self._loss.predict(super().forward(input).squeeze(-1))
+        return predictions
 
     def loss(self, X: Tensor, y: Tensor) -> Tensor:
-        """The mean loss. y may be a vector or a column."""
-        predictions = self(X)
+        """The mean of `(prediction - y)²`, or of its fourth power, ready for `backward`.
+
+        Args:
+            X: The inputs, of shape (rows, inputs).
+            y: The targets, as a vector or a column.
+
+        Returns:
+            A scalar tensor.
+
+        Raises:
+            InputError: If y does not have one value for each row.
+        """
+        predictions: Tensor = self(X)
         if y.numel() != predictions.numel():
             raise InputError(f"y must have one value for each of {predictions.numel()} rows; got {y.numel()}")
-        return ((predictions - y.reshape(predictions.shape)) ** self.power).mean()  # type: ignore[no-any-return]
+        residuals = predictions - y.reshape(predictions.shape)
+        return residuals.pow(self._loss.power).mean()
 
     @property
     def weights(self) -> Tensor:
-        """A copy of w, with the intercept first."""
-        return torch.cat([parameter.detach().flatten() for parameter in reversed(list(self.parameters()))])
+        """A copy of w as one vector, with the intercept first if there is one."""
+        return torch.cat([parameter.detach().flatten() for parameter in self._intercept_first()])
 
-    @torch.no_grad()
-    def load_weights(self, weights: Any) -> "RegressionModel":
-        """Take w, with the intercept first, as `bgd` and `least_squares` return it."""
-        parameters = list(self.parameters())[::-1]
-        for parameter, part in zip(
-            parameters, torch.as_tensor(weights).split([p.numel() for p in parameters])
-        ):
-            parameter.copy_(part)
+    def load_weights(self, weights: Any) -> Self:
+        """Copy w into the parameters.
+
+        Args:
+            weights: One vector with the intercept first, as `bgd` and `least_squares` return it.
+                A model without a bias takes it without the intercept.
+
+        Returns:
+            This model.
+
+        Example:
+            >>> import torch
+            >>> from torchhw.regression import RegressionModel, least_squares
+            >>> model = RegressionModel(1).load_weights(least_squares([1, 2, 3], [3, 5, 7]))
+            >>> model(torch.tensor([[10.0]])).item()
+            21.0
+        """
+        parameters = self._intercept_first()
+        vector = torch.as_tensor(weights, dtype=self.weight.dtype, device=self.weight.device)
+        parts = vector.split([parameter.numel() for parameter in parameters])
+        with torch.no_grad():
+            for parameter, part in zip(parameters, parts):
+                parameter.copy_(part)
         return self
 
-
-class AutogradEpochs:
-    """`CompiledEpochs` on any device, with the same shuffles. Ranks each take a part of every batch."""
-
-    def __init__(
-        self,
-        problem: Problem,
-        start: np.ndarray,
-        batching: Batching,
-        optimizer: type[RuleOptimizer],
-        settings: Mapping[str, Any],
-        device: torch.device,
-        ranks: Ranks,
-    ) -> None:
-        self.batching, self.ranks = batching, ranks
-        self.inputs, self.targets = (torch.tensor(array, device=device) for array in problem[:2])
-        loss, link = "quartic" if problem.quartic else "squared", "exp" if problem.exp else "identity"
-        shape = (self.inputs.shape[1], loss, link, bool(problem.intercept))
-        # skip_init leaves torch's global generator alone.
-        self.model = nn.utils.skip_init(RegressionModel, *shape, device=device, dtype=torch.float64)
-        self.model.load_weights(start)
-        self.optimizer = optimizer(self.model.parameters(), **settings)
-        self.order = np.arange(batching.rows, dtype=np.uint32)
-
-    @property
-    def weights(self) -> np.ndarray:
-        return np.asarray(self.model.weights.cpu())
-
-    @torch.enable_grad()  # type: ignore[untyped-decorator, unused-ignore]
-    def advance(self, lrs: np.ndarray) -> np.ndarray:
-        losses, batching = [], self.batching
-        for lr in lrs.tolist():
-            self.optimizer.param_groups[0]["lr"] = lr
-            with torch.no_grad():
-                losses.append(self._own_loss(torch.arange(batching.rows, device=self.inputs.device)))
-            if batching.size < batching.rows:
-                shuffle(self.order, batching.generator)
-            order = torch.from_numpy(self.order.astype(np.int64)).to(self.inputs.device)
-            for rows in order.split(batching.size)[: batching.steps]:
-                self.optimizer.zero_grad()
-                self._own_loss(rows).backward()
-                self.ranks.add_up(*(parameter.grad for parameter in self.model.parameters()))
-                self.optimizer.step()
-        totals = torch.stack(losses)
-        self.ranks.add_up(totals)
-        return totals.cpu().numpy()
-
-    def _own_loss(self, rows: Tensor) -> Any:
-        """This rank's term of the mean loss on `rows`."""
-        own = rows[self.ranks.share(len(rows))]
-        if not len(own):
-            return self.model(self.inputs[own]).sum()
-        return self.model.loss(self.inputs[own], self.targets[own]) * (len(own) / len(rows))
+    def _intercept_first(self) -> list[Tensor]:
+        return [self.weight] if self.bias is None else [self.bias, self.weight]

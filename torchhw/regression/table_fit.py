@@ -1,33 +1,59 @@
-"""Fitting and predicting a table's columns by name, with an account of all that is left out."""
+"""Fitting a table's columns by name, with an account of all that is left out."""
 
-import re
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-from pyarrow import csv
 
 from torchhw.errors import InputError
 from torchhw.progress import Callback, Progress, silent
 from torchhw.regression.estimator import Regressor
 from torchhw.regression.polynomials.terms import MAX_FITTED_TERMS, count_terms
+from torchhw.regression.table_columns import ends_with_totals, named_inputs, numeric_inputs, read_columns
 from torchhw.runtime.ranks import Ranks
-from torchhw.runtime.threads import over_ranges
-from torchhw.tables.numbers import is_text
 from torchhw.tables.table import Table
-
-_TOTAL = re.compile(r"((grand|sub)[ -]?)?(totals?|sum|summe|gesamt|average|mean)\s*:?", re.IGNORECASE)
 
 
 class Rows(NamedTuple):
+    """Some of a table's rows, as numbers. It unpacks as `X, y`.
+
+    Attributes:
+        inputs: X, of shape (rows, inputs), with the columns in the model's order.
+        targets: y, of shape (rows,).
+
+    Example:
+        >>> from pathlib import Path
+        >>> from torchhw.regression import fit_table, read_table
+        >>> _ = Path("line.csv").write_text("x,y\\n1,3\\n2,5\\n4,9\\n")
+        >>> X, y = fit_table(read_table("line.csv"), "y").training
+        >>> X.shape, y
+        ((3, 1), array([3., 5., 9.]))
+    """
+
     inputs: np.ndarray
     targets: np.ndarray
 
 
 class DegreeLoss(NamedTuple):
+    """How well the polynomial of one degree fits.
+
+    Attributes:
+        degree: The polynomial's degree.
+        terms: How many terms it has, the constant included.
+        loss: The mean loss on the training rows.
+        holdout_loss: The mean loss on the held-out rows, or None if there are none.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from torchhw.regression import Regressor, fit_table, read_table
+        >>> _ = Path("square.csv").write_text("x,y\\n0,0\\n1,1\\n2,4\\n3,9\\n")
+        >>> fit = fit_table(read_table("square.csv"), "y", model=Regressor(2), compare_degrees=True)
+        >>> [(each.degree, round(each.loss, 6)) for each in fit.degrees]
+        [(0, 12.25), (1, 1.0), (2, 0.0)]
+    """
+
     degree: int
     terms: int
     loss: float
@@ -36,13 +62,33 @@ class DegreeLoss(NamedTuple):
 
 @dataclass(frozen=True)
 class TableFit:
+    """The result of `fit_table`.
+
+    Attributes:
+        model: The fitted `Regressor`, whose terms carry the columns' names.
+        target: The predicted column's name, as the table spells it.
+        training: The rows that were fitted.
+        held_out: The rows that were only scored, or None.
+        skipped: Each line of the file that was left out, in order, and why.
+        ignored: Each column that was not taken as an input by default, and why.
+        degrees: The losses of each degree that was fitted. The last is `model`'s.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from torchhw.regression import fit_table, read_table
+        >>> _ = Path("notes.csv").write_text("x,y,note\\n1,3,a\\n2,NA,b\\n4,9,c\\n")
+        >>> fit = fit_table(read_table("notes.csv"), "y")
+        >>> fit.skipped, fit.ignored
+        ({3: 'y is missing or infinite'}, {'note': 'it is not numeric'})
+    """
+
     model: Regressor
     target: str
     training: Rows
     held_out: Rows | None
-    skipped: dict[int, str]  # line: why
-    ignored: dict[str, str]  # column: why
-    degrees: list[DegreeLoss]  # the last is `model`'s
+    skipped: dict[int, str]
+    ignored: dict[str, str]
+    degrees: list[DegreeLoss]
 
 
 def fit_table(
@@ -54,131 +100,99 @@ def fit_table(
     compare_degrees: bool = False,
     callback: Callback = silent,
 ) -> TableFit:
-    """Fit `model` to a column, by default on all the other numeric ones.
+    """Fit one column of a table to others, as `torchhw regress fit` does.
 
-    `holdout` is the share of the rows, chosen by the model's seed, that is only scored.
-    With `compare_degrees`, each lower degree is fitted too.
+    A row without a number in a used column is skipped, and so is a closing row of totals.
+
+    Args:
+        table: What `read_table` returned.
+        target: The column to predict: its name, in any letter case and spacing, or its number from 1.
+        inputs: The columns to predict it from. By default all the other numeric ones.
+        model: The `Regressor` to fit, in place. By default a new one of degree 1.
+        holdout: The share of the rows, chosen by the model's seed, to score but not fit.
+        compare_degrees: Whether to fit each lower degree too.
+        callback: Is given the model's `Progress`, and with `compare_degrees` each degree's losses.
+
+    Returns:
+        A `TableFit`: the model, the rows that it saw, and what was left out.
+
+    Raises:
+        InputError: If a column is not there, or no row can be used.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from torchhw.regression import fit_table, read_table
+        >>> _ = Path("trips.csv").write_text("km,fare\\n1,5\\n2,7\\n4,11\\n")
+        >>> fit = fit_table(read_table("trips.csv"), "fare")
+        >>> {term: round(weight, 6) for term, weight in fit.model.coefficients_.items()}
+        {'1': 3.0, 'km': 2.0}
     """
     model = model or Regressor()
     if not 0 <= holdout < 1:
         raise InputError(f"holdout is a share of the rows, at least 0 and below 1; got {holdout}")
     predicted = table.find(target)
     used, ignored = _choose_inputs(table, predicted, inputs, model.degree)
-    count_terms(len(used), model.degree, MAX_FITTED_TERMS)
-    values, skipped = _read_rows(table, [*used, predicted])
-    skipped |= _total_row(table, values)
-    values = values[~np.isin(table.lines, list(skipped))] if skipped else values
-    if not len(values):
-        reason = next((f"; line {line}: {why}" for line, why in sorted(skipped.items())), "")
-        raise InputError(f"no row has a number in every column that the fit uses{reason}")
-
-    held_out = None
-    if holdout:
-        if not 0 < (count := round(holdout * len(values))) < len(values):
-            raise InputError(f"holding out {holdout:g} of {len(values)} rows leaves one side without any")
-        order = Ranks.of(model.distributed).generator(model.seed).permutation(len(values))
-        held_out, values = Rows(values[order[:count], :-1], values[order[:count], -1]), values[order[count:]]
-    training = Rows(values[:, :-1], values[:, -1])
+    rows, skipped = _usable_rows(table, used, predicted)
+    training, held_out = _hold_out(rows, holdout, model) if holdout else (rows, None)
 
     names = [table.names[index] for index in used]
-    lower = range(0 if model.fit_intercept else 1, model.degree) if compare_degrees else []
+    lower_models = _lower_degrees(model) if compare_degrees else []
     degrees = []
-    for each in [*(copy(model).set_params(degree=degree) for degree in lower), model]:
+    for each in [*lower_models, model]:
         each.fit(*training, names=names, callback=callback if each is model else silent)
         holdout_loss = each.mean_loss(*held_out) if held_out else None
         degrees.append(DegreeLoss(each.degree, len(each.terms_), each.loss_, holdout_loss))
-        for run, loss in (("training", each.loss_), ("held-out", holdout_loss)):
-            if compare_degrees and loss is not None:
-                callback(Progress(run, each.degree, model.degree, {"loss by degree": loss}))
-    return TableFit(
-        model, table.names[predicted], training, held_out, dict(sorted(skipped.items())), ignored, degrees
-    )
-
-
-class Predictions(NamedTuple):
-    lines: np.ndarray
-    values: np.ndarray  # NaN for a skipped line
-    skipped: dict[int, str]
-
-    def write_csv(self, file: BinaryIO) -> None:
-        """Numbers alone, so nothing in it can act as a spreadsheet's formula."""
-        table = pa.table(
-            [self.lines, pa.array(self.values, mask=np.isnan(self.values))], ["line", "prediction"]
-        )
-        file.write(b"line,prediction\n")
-        csv.write_csv(table, file, csv.WriteOptions(include_header=False))
-
-
-def predict_table(model: Regressor, table: Table) -> Predictions:
-    """One prediction for each non-blank row. Columns are matched by name."""
-    if hasattr(model, "feature_names_in_"):
-        used = [table.find(name, by_position=False) for name in model.feature_names_in_]
-    elif len(table.names) == model.n_features_in_:
-        used = list(range(len(table.names)))
-    else:
-        raise InputError(
-            f"the model's inputs have no names, so the table must have just its {model.n_features_in_}"
-        )
-    inputs, skipped = _read_rows(table, used)
-    usable = np.isfinite(inputs).all(axis=1)
-    lines = np.sort(np.append(table.lines, list(table.broken))).astype(np.int64)
-    values = np.full(len(lines), np.nan)
-    values[np.searchsorted(lines, table.lines[usable])] = model.predict(inputs[usable] if skipped else inputs)
-    return Predictions(lines, values, dict(sorted(skipped.items())))
+        if compare_degrees:
+            _report_degree(degrees[-1], model.degree, callback)
+    return TableFit(model, table.names[predicted], training, held_out, skipped, ignored, degrees)
 
 
 def _choose_inputs(
-    table: Table, predicted: int, inputs: Sequence[str] | None, degree: int
+    table: Table, predicted: int, names: Sequence[str] | None, degree: int
 ) -> tuple[list[int], dict[str, str]]:
-    ignored: dict[str, str] = {}
-    if inputs is not None:
-        used = list(dict.fromkeys(map(table.find, inputs)))
-        if predicted in used:
-            raise InputError(f"{table.names[predicted]!r} is the target, so it cannot be an input too")
-    else:
-        used = []
-        for index, name in enumerate(table.names):
-            if index == predicted:
-                continue
-            if table.columns[index].null_count == len(table.lines):
-                ignored |= {} if index in table.unnamed else {name: "it is empty"}
-            elif index in table.unnamed:
-                ignored[name] = "it has no name, like an index"
-            elif not table.is_numeric(index):
-                ignored[name] = "it is not numeric"
-            else:
-                used.append(index)
+    """The input columns, and why each column that was passed over was so."""
+    if names is None:
+        used, ignored = numeric_inputs(table, predicted)
         if degree and not used:
             raise InputError(f"the table has no numeric column to predict {table.names[predicted]!r} from")
+    else:
+        used, ignored = named_inputs(table, predicted, names), {}
     for index in used:
-        table.find(table.names[index])  # predict could not tell two columns of one name apart
+        table.find(table.names[index])  # refuses two columns of one name, which predict could not tell apart
+    count_terms(len(used), degree, MAX_FITTED_TERMS)  # refuses too many, before the cells are read
     return used, ignored
 
 
-def _read_rows(table: Table, used: list[int]) -> tuple[np.ndarray, dict[int, str]]:
-    """The used columns as a matrix, and why each unusable line is so."""
-    values = np.empty((len(table.lines), len(used)), order="F")
-
-    def parse(start: int, stop: int) -> None:
-        for place in range(start, stop):
-            values[:, place] = table.numbers(used[place])
-
-    over_ranges(parse, len(used), 100_000 // max(1, len(values)))
-    bad = ~np.isfinite(values)
-    skipped = dict(table.broken)
-    for row in np.flatnonzero(bad.any(axis=1)).tolist():
-        index = used[bad[row].argmax()]
-        cell = table.cell(index, row)
-        problem = f"is {cell[:40]!r}, not a number" if is_text(cell) else "is missing or infinite"
-        skipped[int(table.lines[row])] = f"{table.names[index]} {problem}"
-    return values, skipped
+def _usable_rows(table: Table, used: list[int], predicted: int) -> tuple[Rows, dict[int, str]]:
+    """The rows to fit, and why each other line is skipped."""
+    values, skipped = read_columns(table, [*used, predicted])
+    if ends_with_totals(table, values):
+        skipped[int(table.lines[-1])] = "it sums up the rows above it"
+    if skipped:
+        values = values[~np.isin(table.lines, list(skipped))]
+    if not len(values):
+        example = f"; line {min(skipped)}: {skipped[min(skipped)]}" if skipped else ""
+        raise InputError(f"no row has a number in every column that the fit uses{example}")
+    return Rows(values[:, :-1], values[:, -1]), dict(sorted(skipped.items()))
 
 
-def _total_row(table: Table, values: np.ndarray) -> dict[int, str]:
-    """A last row labelled "Total" or the like, whose numbers are the sums or means of those above."""
-    last = len(values) - 1
-    if last > 1 and any(_TOTAL.fullmatch(table.cell(index, last)) for index in range(len(table.names))):
-        above = np.nan_to_num(values[:-1], posinf=0, neginf=0)
-        if any(np.isclose(values[-1], above.sum(0) / count, rtol=1e-3).any() for count in (1, last)):
-            return {int(table.lines[last]): "it sums up the rows above it"}
-    return {}
+def _hold_out(rows: Rows, share: float, model: Regressor) -> tuple[Rows, Rows]:
+    """The training rows and the held-out ones, the same on every rank."""
+    total = len(rows.targets)
+    count = round(share * total)
+    if not 0 < count < total:
+        raise InputError(f"holding out {share:g} of {total} rows leaves one side without any")
+    order = Ranks.of(model.distributed).generator(model.seed).permutation(total)
+    held, kept = order[:count], order[count:]
+    return Rows(rows.inputs[kept], rows.targets[kept]), Rows(rows.inputs[held], rows.targets[held])
+
+
+def _lower_degrees(model: Regressor) -> list[Regressor]:
+    lowest = 0 if model.fit_intercept else 1  # degree 0 is the intercept alone
+    return [copy(model).set_params(degree=degree) for degree in range(lowest, model.degree)]
+
+
+def _report_degree(result: DegreeLoss, highest: int, callback: Callback) -> None:
+    callback(Progress("training", result.degree, highest, {"loss by degree": result.loss}))
+    if result.holdout_loss is not None:
+        callback(Progress("held-out", result.degree, highest, {"loss by degree": result.holdout_loss}))

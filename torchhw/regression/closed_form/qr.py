@@ -1,10 +1,10 @@
-"""The triangle R of a tall matrix's QR, a block of rows at a time, and its dependent columns."""
+"""The triangle R of a tall matrix's QR, a block of rows at a time."""
 
 import ctypes
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -66,42 +66,3 @@ def _blas() -> Any:
 
     _dtpqrt()  # loads the library to control
     return ThreadpoolController().select(user_api="blas")
-
-
-class Independent(NamedTuple):
-    kept: list[int]
-    dependent: dict[int, list[int]]  # each other column, and the kept ones that it is made of
-    upper: np.ndarray  # the R of the kept columns and the last one, with the residual below
-
-
-def independent_columns(upper: np.ndarray, noise: np.ndarray) -> Independent:
-    """Keep each column but the last, in order, unless earlier ones give it to within their rounding.
-
-    `noise[j]` bounds the norm of column j's rounding errors.
-    """
-    upper = np.array(upper, order="C")
-    inverse = np.zeros((len(noise), len(noise)))
-    kept: list[int] = []
-    kept_noise = np.empty(len(noise))
-    dependent = {}
-    for column in range(len(noise)):
-        rank = len(kept)
-        mix = inverse[:rank, :rank] @ upper[:rank, column]
-        new = upper[rank : column + 1, column]
-        length = np.linalg.norm(new)
-        if length <= noise[column] + abs(mix) @ kept_noise[:rank]:
-            shares = abs(mix)
-            dependent[column] = [kept[i] for i in np.flatnonzero(shares > 1e-6 * shares.max(initial=0))]
-            continue
-        if rank < column:  # a Householder reflection closes the gap that dropped columns left
-            mirror = new.copy()
-            mirror[0] += np.copysign(length, new[0])
-            mirror /= np.linalg.norm(mirror)
-            rest = upper[rank : column + 1, column:]
-            rest -= np.outer(2 * mirror, mirror @ rest)
-        inverse[:rank, rank], inverse[rank, rank] = -mix / upper[rank, column], 1 / upper[rank, column]
-        kept_noise[rank] = noise[column]
-        kept.append(column)
-    reduced = np.triu(upper[: len(kept) + 1, [*kept, -1]])
-    reduced[-1, -1] = np.hypot.reduce(upper[len(kept) :, -1])
-    return Independent(kept, dependent, reduced)

@@ -1,119 +1,103 @@
-"""The epoch loop that batch and mini-batch descent share, compiled around an optimizer's rule."""
+"""The epochs on the CPU: one compiled loop, with the optimizer's rule compiled into it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchhw.optim import RuleOptimizer
 from torchhw.optim.engine.numba_source import compile_update
 from torchhw.optim.engine.recording import Program, program_for
+from torchhw.regression.descent.batching import Batching, in_order, shuffle
 from torchhw.regression.descent.gradient import Problem, sum_rows
 from torchhw.runtime.jit import kernel
 
 
-@dataclass(frozen=True)
-class Batching:
-    """Each epoch shuffles `rows`, unless one batch holds them all, and steps once for each batch."""
+class _Workspace(NamedTuple):
+    """All that the compiled loop writes to, since it allocates nothing."""
 
-    rows: int
-    size: int
-    drop_last: bool
-    generator: np.ndarray  # the one word of state that `shuffle` draws from
-
-    @property
-    def steps(self) -> int:
-        return self.rows // self.size if self.drop_last else -(-self.rows // self.size)
-
-
-@kernel
-def shuffle(order: np.ndarray, generator: np.ndarray) -> None:
-    """Fisher-Yates on SplitMix64, several times as fast as numpy's shuffle."""
-    state, word = generator[0], np.uint64
-    for size in range(len(order), 1, -1):
-        state += word(0x9E3779B97F4A7C15)
-        bits = (state ^ (state >> word(30))) * word(0xBF58476D1CE4E5B9)
-        bits = (bits ^ (bits >> word(27))) * word(0x94D049BB133111EB)
-        pick = word(np.int64(np.int64(bits >> word(11)) * 2.0**-53 * size))
-        order[size - 1], order[pick] = order[pick], order[size - 1]
-    generator[0] = state
+    order: np.ndarray  # of the rows
+    earlier: np.ndarray  # the weights as the epoch began
+    vectors: np.ndarray  # one to a row: the weights, the gradient, then each of the rule's states
+    addresses: np.ndarray  # of those rows, as one column: the rule's update finds them so
+    numbers: np.ndarray  # the rule's hyperparameters
+    lr_index: int  # the step size's place among them
 
 
 class CompiledEpochs:
-    """Descent on the CPU."""
+    """Descent on the CPU, in one process."""
 
     def __init__(
         self,
         problem: Problem,
-        start: np.ndarray,
         batching: Batching,
         optimizer: type[RuleOptimizer],
         settings: Mapping[str, Any],
     ) -> None:
-        self.problem, self.batching = problem, batching
-        rate = object()
-        self.program, numbers = program_for(optimizer.rule, {**settings, "lr": rate})
-        self.lr_at = numbers.index(rate)
-        self.numbers = np.array([0.0 if number is rate else float(number) for number in numbers])
-        self.vectors = np.zeros((len(self.program.tensors), len(start)))  # weights, gradient, states
-        self.vectors[0] = start
-        self.order = np.arange(batching.rows, dtype=np.uint32)
-        self.steps_taken = 0
+        self._problem, self._batching = problem, batching
+        lr_marker = object()  # shows where the step size lands among the program's numbers
+        self._program, numbers = program_for(optimizer.rule, {**settings, "lr": lr_marker})
+        self._lr_index = numbers.index(lr_marker)
+        self._numbers = np.array([0.0 if number is lr_marker else float(number) for number in numbers])
+
+    def start_from(self, weights: np.ndarray) -> None:
+        vectors = np.zeros((len(self._program.tensors), len(weights)))
+        vectors[0] = weights
+        self._workspace = _Workspace(
+            order=in_order(self._batching.rows),
+            earlier=np.empty(len(weights)),
+            vectors=vectors,
+            addresses=np.array([[vector.ctypes.data] for vector in vectors]),
+            numbers=self._numbers,
+            lr_index=self._lr_index,
+        )
+        self._steps_taken = 0
 
     @property
     def weights(self) -> np.ndarray:
-        return np.array(self.vectors[0])
+        return np.array(self._workspace.vectors[0])
 
     def advance(self, lrs: np.ndarray) -> np.ndarray:
-        """Run an epoch at each step size. Returns the loss on all rows before each."""
-        batching, losses = self.batching, np.empty(len(lrs))
-        table = np.array([[vector.ctypes.data] for vector in self.vectors])
-        _loop(self.program)(
-            self.problem, self.order, batching.generator, batching.size, batching.steps, self.steps_taken,
-            self.vectors, table, self.numbers, self.lr_at, lrs, np.empty(self.vectors.shape[1]), losses,
-        )  # fmt: skip
-        self.steps_taken += len(lrs) * batching.steps
+        losses = np.empty(len(lrs))
+        run_epochs = _compile_epochs(self._program)
+        run_epochs(self._problem, self._batching, self._workspace, self._steps_taken, lrs, losses)
+        self._steps_taken += len(lrs) * self._batching.steps
         return losses
 
 
 @cache
-def _loop(program: Program) -> Callable[..., None]:
+def _compile_epochs(program: Program) -> Callable[..., None]:
     update, digest = compile_update(program, "float64")
 
-    def epochs(
+    def run_epochs(
         problem: Problem,
-        order: np.ndarray,
-        generator: np.ndarray,
-        size: int,
+        batching: Batching,
+        work: _Workspace,
         steps: int,
-        k: int,
-        vectors: np.ndarray,
-        table: np.ndarray,
-        numbers: np.ndarray,
-        lr_at: int,
         lrs: np.ndarray,
-        earlier: np.ndarray,
         losses: np.ndarray,
     ) -> None:
-        rows, weights, gradient = len(order), vectors[0], vectors[1]
+        """`steps` is how many were taken before. The loss before each epoch is written to `losses`."""
+        weights, gradient = work.vectors[0], work.vectors[1]
+        zero = np.int64(0)  # the update takes column 0 of the addresses, from element 0 on
         for epoch in range(len(lrs)):
-            numbers[lr_at] = lrs[epoch]
+            work.numbers[work.lr_index] = lrs[epoch]
             for j in range(len(weights)):
-                earlier[j] = weights[j]
-            if size < rows:
-                shuffle(order, generator)
+                work.earlier[j] = weights[j]
+            if batching.size < batching.rows:
+                shuffle(work.order, batching.generator)
             loss = 0.0
-            for start in range(0, rows, size):
-                stop = min(start + size, rows)
-                loss += sum_rows(problem, order, start, stop, weights, earlier, gradient)
-                if start < steps * size:
+            for start in range(0, batching.rows, batching.size):
+                stop = min(start + batching.size, batching.rows)
+                loss += sum_rows(problem, work.order, start, stop, weights, work.earlier, gradient)
+                is_dropped = start >= batching.steps * batching.size  # such rows count only in the loss
+                if not is_dropped:
                     for j in range(len(weights)):
                         gradient[j] /= stop - start
-                    k += 1
-                    update(table, np.int64(0), np.int64(0), len(weights), float(k), numbers)
-            losses[epoch] = loss / rows
+                    steps += 1
+                    update(work.addresses, zero, zero, len(weights), float(steps), work.numbers)
+            losses[epoch] = loss / batching.rows
 
-    epochs.__qualname__ += digest
-    return kernel(epochs, _nrt=False)
+    run_epochs.__qualname__ += digest  # the kernel cache tells one rule's loop from another's by name
+    return kernel(run_epochs, allocates=False)

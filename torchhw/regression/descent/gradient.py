@@ -1,63 +1,79 @@
-"""Rows to fit under a loss and a link, and the compiled pass over them."""
+"""Rows to fit under a loss, and the compiled pass over them that gives the gradient."""
 
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from torchhw.regression import losses
 from torchhw.regression.closed_form.qr import triangle
+from torchhw.regression.descent.batching import in_order
+from torchhw.regression.losses import Loss
 from torchhw.runtime.intrinsics import prefetch
 from torchhw.runtime.jit import helper, summing_kernel
 from torchhw.runtime.threads import over_ranges
 
-_AHEAD = 8  # shuffled rows are asked for this far ahead, since the processor cannot guess them
-_LINES_AHEAD = 8  # of 64 bytes; the processor follows a longer row by itself
-_loss_and_slope = helper(losses.loss_and_slope)
+_CELLS_FOR_A_THREAD = 2**19  # fewer take less time than starting one
+# Floors under a row's curvature, which keep the Hessian invertible where the loss is flat.
+_LEAST_SHARE_OF_CURVATURE = 1e-14  # of the largest row's
+TINY = 1e-300  # near the smallest float64, and still safe to divide by
+
+_NUMBER_BYTES, _CACHE_LINE_BYTES = 8, 64
+_ROWS_AHEAD = 8  # shuffled rows are asked for this far ahead, since the processor cannot guess them
+_MOST_LINES_AHEAD = 8  # the processor follows a longer row by itself
+_value_and_slope = helper(Loss.value_and_slope)
 
 
 class Problem(NamedTuple):
+    """Minimise over w the mean of `loss` on the rows. It is a tuple, so that kernels can take it."""
+
     inputs: np.ndarray  # float64, in C order
     targets: np.ndarray
-    quartic: bool
-    exp: bool
-    intercept: int  # 1 if φ puts a 1 in front, else 0
+    loss: Loss
+    intercepts: int  # how many 1s φ puts in front of a row: 1 or 0
 
     def evaluate(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
         """The mean loss and its gradient."""
         rows = len(self.targets)
-        order = np.arange(rows, dtype=np.uint32)
+        order = in_order(rows)
 
-        def part(start: int, stop: int) -> np.ndarray:
+        def sum_part(start: int, stop: int) -> tuple[float, np.ndarray]:
             gradient = np.empty(len(weights))
-            loss = sum_rows(self, order, start, stop, weights, weights, gradient)
-            return np.append(gradient, loss)
+            return sum_rows(self, order, start, stop, weights, weights, gradient), gradient
 
-        with np.errstate(all="ignore"):
-            means = np.sum(over_ranges(part, rows, 2**19 // len(weights)), axis=0) / rows
-        return float(means[-1]), means[:-1]
+        losses, gradients = zip(*over_ranges(sum_part, rows, _CELLS_FOR_A_THREAD // len(weights)))
+        with np.errstate(all="ignore"):  # callers report what is not finite
+            return sum(losses) / rows, np.sum(gradients, axis=0) / rows
+
+    def loss_of_zero(self) -> float:
+        """The mean loss of predicting 0 everywhere, which gives the scale of a loss on these targets."""
+        squares = self.targets**2
+        total = squares @ squares if self.loss.power == 4 else squares.sum()  # far faster than `** 4`
+        return float(total) / len(squares)
 
     def linear(self, weights: np.ndarray) -> np.ndarray:
-        return np.asarray(self.inputs @ weights[self.intercept :] + weights[: self.intercept].sum())
+        """z = φ(x)ᵀw for each row."""
+        intercept = weights[0] if self.intercepts else 0.0
+        return np.asarray(self.inputs @ weights[self.intercepts :] + intercept)
 
     def curvatures(self, weights: np.ndarray) -> np.ndarray:
-        """By row. The floor keeps the Hessian invertible where the loss is flat."""
+        """Each row's second derivative by z, made positive."""
         with np.errstate(all="ignore"):
-            bends = losses.curvature(self.linear(weights), self.targets, self.quartic, self.exp)
-            return np.asarray(np.maximum(bends, max(1e-14 * bends.max(), 1e-300)))
+            curvatures = self.loss.curvature(self.linear(weights), self.targets)
+            floor = max(_LEAST_SHARE_OF_CURVATURE * curvatures.max(), TINY)
+            return np.asarray(np.maximum(curvatures, floor))
 
     def hessian_root(self, curvatures: np.ndarray) -> np.ndarray:
-        """The triangle R for which RᵀR is the Hessian of the mean loss."""
+        """The triangle R for which RᵀR is the Hessian: the mean over the rows of curvature · φ(x)φ(x)ᵀ."""
         roots = np.sqrt(curvatures / len(curvatures))
 
         def fill(part: slice, block: np.ndarray) -> None:
-            block[: self.intercept] = roots[part]
-            np.multiply(self.inputs[part].T, roots[part], out=block[self.intercept :])
+            block[: self.intercepts] = roots[part]
+            np.multiply(self.inputs[part].T, roots[part], out=block[self.intercepts :])
 
-        return triangle(fill, len(roots), self.intercept + self.inputs.shape[1])
+        return triangle(fill, len(roots), self.intercepts + self.inputs.shape[1])
 
 
-@partial(summing_kernel, _nrt=False)  # no reference counts: it allocates nothing, and is called often
+@partial(summing_kernel, allocates=False)
 def sum_rows(
     problem: Problem,
     order: np.ndarray,
@@ -70,54 +86,64 @@ def sum_rows(
     """Over rows `order[start:stop]`: write the summed gradient at `weights`, return the loss at `earlier`.
 
     Scoring earlier weights while a row is at hand gives each epoch's exact loss without another pass.
+
+    This is descent's inner loop, so it is unrolled: rows a, b, c and d go together, and share each load
+    of a weight. `now_a` is row a's prediction under `weights`, and `then_a` under `earlier`.
+    Past `stop`, the last row stands in, and does not count.
     """
-    inputs, targets, quartic, exp, intercept = problem
-    columns, shift = inputs.shape[1], np.uint64(intercept)
+    inputs, targets, loss, intercepts = problem
+    columns, shift = np.uint64(inputs.shape[1]), np.uint64(intercepts)  # unsigned indexes never wrap round
     for column in range(len(gradient)):
         gradient[column] = 0.0
-    bias, earlier_bias = (weights[0], earlier[0]) if intercept else (0.0, 0.0)
-    inputs_at, targets_at = np.int64(inputs.ctypes.data), np.int64(targets.ctypes.data)
-    lines = min(_LINES_AHEAD, (columns + 14) // 8)
-    loss, last = 0.0, stop - 1
-    for at in range(start, stop, 4):  # four rows at once; past the end, the last row again with no weight
-        for ahead in range(at + _AHEAD, min(at + _AHEAD + 4, len(order))):
-            row = np.int64(order[np.uint64(ahead)])
-            prefetch(targets_at + 8 * row)
-            for line in range(lines):
-                prefetch(inputs_at + 8 * row * columns + 64 * line)
+    bias, earlier_bias = (weights[0], earlier[0]) if intercepts else (0.0, 0.0)
+    total, last = 0.0, stop - 1
+    for at in range(start, stop, 4):
+        for ahead in range(at + _ROWS_AHEAD, min(at + _ROWS_AHEAD + 4, len(order))):
+            _prefetch_row(inputs, targets, np.int64(order[np.uint64(ahead)]))
         a, b, c, d = order[at], order[min(at + 1, last)], order[min(at + 2, last)], order[min(at + 3, last)]
         now_a = now_b = now_c = now_d = bias
         then_a = then_b = then_c = then_d = earlier_bias
-        for j in range(np.uint64(columns)):
+        for j in range(columns):
             now, then = weights[shift + j], earlier[shift + j]
             now_a, then_a = now_a + now * inputs[a, j], then_a + then * inputs[a, j]
             now_b, then_b = now_b + now * inputs[b, j], then_b + then * inputs[b, j]
             now_c, then_c = now_c + now * inputs[c, j], then_c + then * inputs[c, j]
             now_d, then_d = now_d + now * inputs[d, j], then_d + then * inputs[d, j]
-        if exp:  # one branch for all: the compiler would compute a lone exp whether needed or not
+        if loss.exp_link:  # one branch for all: the compiler would compute a lone exp whether needed or not
             now_a, now_b, now_c, now_d = np.exp(now_a), np.exp(now_b), np.exp(now_c), np.exp(now_d)
             then_a, then_b, then_c, then_d = np.exp(then_a), np.exp(then_b), np.exp(then_c), np.exp(then_d)
-        loss_a, slope_a = _row(now_a, then_a, targets[a], quartic, exp, True)
-        loss_b, slope_b = _row(now_b, then_b, targets[b], quartic, exp, at + 1 < stop)
-        loss_c, slope_c = _row(now_c, then_c, targets[c], quartic, exp, at + 2 < stop)
-        loss_d, slope_d = _row(now_d, then_d, targets[d], quartic, exp, at + 3 < stop)
-        loss += loss_a + loss_b + loss_c + loss_d
-        if intercept:
+        loss_a, slope_a = _row(loss, now_a, then_a, targets[a], True)
+        loss_b, slope_b = _row(loss, now_b, then_b, targets[b], at + 1 < stop)
+        loss_c, slope_c = _row(loss, now_c, then_c, targets[c], at + 2 < stop)
+        loss_d, slope_d = _row(loss, now_d, then_d, targets[d], at + 3 < stop)
+        total += loss_a + loss_b + loss_c + loss_d
+        if intercepts:
             gradient[0] += slope_a + slope_b + slope_c + slope_d
-        for j in range(np.uint64(columns)):
+        for j in range(columns):
             gradient[shift + j] += (
                 slope_a * inputs[a, j]
                 + slope_b * inputs[b, j]
                 + slope_c * inputs[c, j]
                 + slope_d * inputs[d, j]
             )
-    return loss
+    return total
 
 
 @helper
-def _row(
-    now: float, then: float, target: float, quartic: bool, exp: bool, counts: bool
-) -> tuple[float, float]:
+def _row(loss: Loss, now: float, then: float, target: float, counts: bool) -> tuple[float, float]:
+    """The loss of the prediction `then`, and the slope at the prediction `now`."""
     if not counts:
         return 0.0, 0.0
-    return _loss_and_slope(then, target, quartic, exp)[0], _loss_and_slope(now, target, quartic, exp)[1]
+    value, _ = _value_and_slope(loss, then, target)
+    _, slope = _value_and_slope(loss, now, target)
+    return value, slope
+
+
+@helper
+def _prefetch_row(inputs: np.ndarray, targets: np.ndarray, row: np.int64) -> None:
+    prefetch(np.int64(targets.ctypes.data) + _NUMBER_BYTES * row)
+    row_bytes = _NUMBER_BYTES * inputs.shape[1]
+    reach = row_bytes + _CACHE_LINE_BYTES - _NUMBER_BYTES  # a row may begin at a line's last number
+    lines = (reach + _CACHE_LINE_BYTES - 1) // _CACHE_LINE_BYTES
+    for line in range(min(lines, _MOST_LINES_AHEAD)):
+        prefetch(np.int64(inputs.ctypes.data) + row_bytes * row + _CACHE_LINE_BYTES * line)

@@ -1,48 +1,110 @@
-"""Batch and mini-batch descent, to the letter: they put a 1 in front of the inputs and rescale nothing."""
+"""Batch and mini-batch descent, to the letter: they put a 1 in front of the inputs and rescale nothing.
 
-import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+With φ(x) = (1, x) and the residual r = φ(x)ᵀw - y, a batch of s rows has
+
+    the squared loss  Σ r² / s,  with the gradient  (2 / s) Σ r φ(x)
+    the quartic loss  Σ r⁴ / s,  with the gradient  (4 / s) Σ r³ φ(x)
+
+The exp link predicts exp(φ(x)ᵀw), which multiplies each row's term of the gradient by that prediction.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
-from torchhw.errors import DivergenceError, InputError, require_count, require_non_negative
-from torchhw.optim import GD, RuleOptimizer
+from torchhw.errors import InputError
+from torchhw.optim import GD
 from torchhw.optim.optimizers import OptimizerLike, optimizer_class, settings_of
-from torchhw.optim.schedule import decayed
-from torchhw.progress import Callback, Progress, silent
-from torchhw.regression.array_inputs import as_array, as_examples, is_tensor, like, require_finite
-from torchhw.regression.descent.compiled_epochs import Batching, CompiledEpochs
+from torchhw.progress import Callback, silent
+from torchhw.regression.array_inputs import as_array, as_examples, device_of, like, require_finite
+from torchhw.regression.descent.batching import Batching
 from torchhw.regression.descent.gradient import Problem
-from torchhw.regression.losses import check_loss
-from torchhw.regression.model import AutogradEpochs
+from torchhw.regression.descent.loop import Descent
+from torchhw.regression.descent.result import Fit
+from torchhw.regression.losses import Loss
 from torchhw.runtime.device_choice import resolve_device
-from torchhw.runtime.ranks import ALONE, Ranks
+from torchhw.runtime.ranks import Ranks
 
-MAX_EPOCHS = 100_000_000
-GAP_TOLERANCE = 1e-5  # converged: a Newton step would lower the loss by less than this share of it
-_BLOWN_UP = 100  # diverged: the loss ends this many times above that of the start and that of w = 0
-_CELLS_BETWEEN_REPORTS = 2**25
+_START_DEVIATION = 0.01  # of each random starting weight
 
 
-@dataclass(frozen=True)
-class Fit:
-    weights: Any  # the intercept first; a tensor if X was one
-    losses: np.ndarray  # on all rows: at the start, then after each epoch
-    gradient_norm: float
-    converged: bool
-    steps: int
+def bgd(
+    X: Any,
+    y: Any,
+    lr: float,
+    epochs: int,
+    *,
+    decay: float = 0.0,
+    loss: str = "squared",
+    link: str = "identity",
+    init: Any = None,
+    seed: int | None = None,
+    optimizer: OptimizerLike = GD,
+    optimizer_options: Mapping[str, Any] | None = None,
+    device: str | torch.device | None = None,
+    backend: str = "auto",
+    distributed: bool = False,
+    callback: Callback = silent,
+) -> Fit:
+    """Batch gradient descent: in each epoch, one step on all n rows.
 
-    @property
-    def loss(self) -> float:
-        return float(self.losses[-1])
+    With φ(x) = (1, x) and the residual r = φ(x)ᵀw - y, epoch t = 1, 2, … of the squared loss is
 
+        w -= lr * exp(-decay * t) * (2 / n) Σ r φ(x)
 
-def bgd(X: Any, y: Any, lr: float, epochs: int, **options: Any) -> Fit:
-    """Batch descent: one step on all rows in each epoch. The options are `mbgd`'s."""
-    return mbgd(X, y, lr, epochs, None, **options)
+    Nothing is rescaled, so `lr` must suit the data's units. `Regressor` needs no such tuning.
+
+    Args:
+        X: The inputs, of shape (rows, inputs): a list, array, tensor or data frame. A vector is one input.
+        y: The targets, one for each row.
+        lr: The step size, before any decay.
+        epochs: How many times to pass over the rows.
+        decay: Epoch t = 1, 2, … has the step size `lr * exp(-decay * t)`.
+        loss: "squared", the mean of r², or "quartic", the mean of r⁴.
+        link: "identity" predicts φ(x)ᵀw, and "exp" predicts exp(φ(x)ᵀw).
+        init: The starting weights, the intercept first. By default they are small and random.
+        seed: Fixes the random start. The global generators are never used.
+        optimizer: What takes each step: a name such as "adam", or a subclass of `RuleOptimizer`.
+        optimizer_options: Its other arguments, such as `{"momentum": 0.5}`.
+        device: Where the epochs run. By default X's device, or the CPU.
+        backend: "tensor" runs on the CPU the autograd loop that other devices use.
+        distributed: Whether to divide the rows among the ranks of torch's default process group.
+        callback: Is given a `Progress` with the loss at the start and after each epoch.
+
+    Returns:
+        A `Fit`: the weights, each epoch's loss, and whether it has converged.
+
+    Raises:
+        DivergenceError: If the loss blows up. The message suggests a stable step size.
+        InputError: If a value is missing or infinite, a setting is wrong, or the device cannot be used.
+
+    Example:
+        >>> from torchhw.regression import bgd
+        >>> fit = bgd([0, 0.2, 0.4, 0.6], [1, 1.4, 1.8, 2.2], lr=0.5, epochs=1000, seed=0)
+        >>> fit.weights.round(6), fit.converged
+        (array([1., 2.]), True)
+    """
+    return mbgd(
+        X,
+        y,
+        lr,
+        epochs,
+        batch_size=None,
+        decay=decay,
+        loss=loss,
+        link=link,
+        init=init,
+        seed=seed,
+        optimizer=optimizer,
+        optimizer_options=optimizer_options,
+        device=device,
+        backend=backend,
+        distributed=distributed,
+        callback=callback,
+    )
 
 
 def mbgd(
@@ -65,147 +127,71 @@ def mbgd(
     distributed: bool = False,
     callback: Callback = silent,
 ) -> Fit:
-    """Mini-batch descent: shuffle the rows afresh in each epoch, and step once for each batch.
+    """Mini-batch gradient descent: in each epoch, shuffle the rows afresh and step once for each batch.
 
-    Epoch t = 1, 2, … has the step size `lr * exp(-decay * t)`. The rows left over after the last whole
-    batch are dropped, or with `drop_last=False` form one more batch. The start is `init`, or small and
-    random. `device` defaults to X's; `backend="tensor"` runs on the CPU the autograd loop
-    that other devices use. Raises DivergenceError if the loss blows up.
+    With φ(x) = (1, x) and the residual r = φ(x)ᵀw - y, the squared loss's step on s rows in epoch t is
+
+        w -= lr * exp(-decay * t) * (2 / s) Σ r φ(x)
+
+    Nothing is rescaled, so `lr` must suit the data's units. `Regressor` needs no such tuning.
+
+    Args:
+        X: The inputs, of shape (rows, inputs): a list, array, tensor or data frame. A vector is one input.
+        y: The targets, one for each row.
+        lr: The step size, before any decay.
+        epochs: How many times to pass over the rows.
+        batch_size: The rows in a batch. With all of them, or None, this is `bgd`.
+        drop_last: Whether an epoch leaves out the rows after its last whole batch. If not, they form
+            one more batch, whose mean is over their own number.
+        decay: Epoch t = 1, 2, … has the step size `lr * exp(-decay * t)`.
+        loss: "squared", the mean of r², or "quartic", the mean of r⁴.
+        link: "identity" predicts φ(x)ᵀw, and "exp" predicts exp(φ(x)ᵀw).
+        init: The starting weights, the intercept first. By default they are small and random.
+        seed: Fixes the random start and the shuffles. The global generators are never used.
+        optimizer: What takes each step: a name such as "adam", or a subclass of `RuleOptimizer`.
+        optimizer_options: Its other arguments, such as `{"momentum": 0.5}`.
+        device: Where the epochs run. By default X's device, or the CPU.
+        backend: "tensor" runs on the CPU the autograd loop that other devices use.
+        distributed: Whether to divide each batch among the ranks of torch's default process group.
+        callback: Is given a `Progress` with the loss at the start and after each epoch.
+
+    Returns:
+        A `Fit`: the weights, each epoch's loss, and whether it has converged.
+
+    Raises:
+        DivergenceError: If the loss blows up. The message suggests a stable step size.
+        InputError: If a value is missing or infinite, a setting is wrong, or the device cannot be used.
+
+    Example:
+        >>> import numpy as np
+        >>> from torchhw.regression import mbgd
+        >>> x = np.linspace(-1, 1, 100)
+        >>> fit = mbgd(x, 1 + 2 * x, lr=0.2, epochs=20, batch_size=10, seed=0)
+        >>> fit.weights.round(6), fit.steps
+        (array([1., 2.]), 200)
     """
-    check_loss(loss, link)
+    target_device = resolve_device(device or device_of(X))
     inputs, targets = as_examples(X, y)
-    problem = Problem(np.ascontiguousarray(inputs), targets, loss == "quartic", link == "exp", 1)
+    problem = Problem(np.ascontiguousarray(inputs), targets, Loss.named(loss, link), intercepts=1)
+
     ranks = Ranks.of(distributed)
     random = ranks.generator(seed)
-    start = random.normal(0, 0.01, 1 + inputs.shape[1])
-    if init is not None:
-        given = as_array(init, "init").reshape(-1)
-        if given.shape != start.shape:
-            raise InputError(f"init must have {len(start)} weights, the intercept first; got {len(given)}")
-        require_finite(init=given)
-        start = given
+    start = _starting_weights(init, 1 + inputs.shape[1], random)
+    batching = Batching.of(len(inputs), batch_size, drop_last, random)
+
     kind = optimizer_class(optimizer)
-    descent = Descent(
-        batching_of(len(inputs), batch_size, drop_last, random),
-        resolve_device(device or (X.device if is_tensor(X) else "cpu")),
-        ranks,
-        kind,
-        settings_of(kind, lr, {**(optimizer_options or {}), "backend": backend}),
-        backend,
-    )
+    settings = settings_of(kind, lr, {**(optimizer_options or {}), "backend": backend})
+    descent = Descent(batching, target_device, ranks, kind, settings, backend)
     fit = descent.run(problem, start, lr, epochs, decay, callback)
     return replace(fit, weights=like(X, fit.weights))
 
 
-def batching_of(rows: int, size: int | None, drop_last: bool, random: np.random.Generator) -> Batching:
-    size = rows if size is None else size
-    require_count("batch_size", size)
-    if size > rows and drop_last:
-        raise InputError(f"batch_size {size} is more than the {rows} rows; lower it, or pass drop_last=False")
-    return Batching(rows, int(min(size, rows)), drop_last, random.integers(2**64, size=1, dtype=np.uint64))
-
-
-@dataclass(frozen=True)
-class Descent:
-    """How to step, and where."""
-
-    batching: Batching
-    device: torch.device
-    ranks: Ranks = ALONE
-    optimizer: type[RuleOptimizer] = GD
-    settings: Mapping[str, Any] = field(default_factory=lambda: settings_of(GD, 0.0, {}))
-    backend: str = "auto"
-
-    @property
-    def name(self) -> str:
-        return "bgd" if self.batching.size == self.batching.rows else "mbgd"
-
-    def begin(self, problem: Problem, start: np.ndarray) -> CompiledEpochs | AutogradEpochs:
-        shared = (problem, start, self.batching, self.optimizer, self.settings)
-        if self.device.type == "cpu" and self.ranks.size == 1 and self.backend == "auto":
-            return CompiledEpochs(*shared)
-        return AutogradEpochs(*shared, self.device, self.ranks)
-
-    def run(
-        self, problem: Problem, start: np.ndarray, lr: float, epochs: int, decay: float, callback: Callback
-    ) -> Fit:
-        require_non_negative("lr", lr)
-        require_non_negative("decay", decay)
-        require_count("epochs", epochs, 0, MAX_EPOCHS)
-        loop, losses = self.begin(problem, start), np.empty(epochs + 1)
-        for span in _spans(epochs, problem):
-            losses[span] = loop.advance(np.array([decayed(float(lr), decay, epoch + 1) for epoch in span]))
-            if not np.isfinite(losses[span]).all():
-                self._diverged(problem, start, lr)
-            if callback is not silent:
-                for epoch in span:
-                    callback(Progress(self.name, epoch, epochs, {"loss": losses[epoch]}))
-        weights = loop.weights
-        losses[-1], gradient = problem.evaluate(weights)
-        if not np.isfinite(gradient).all() or _blew_up(problem, weights, losses):
-            self._diverged(problem, start, lr)
-        callback(Progress(self.name, epochs, epochs, {"loss": losses[-1]}))
-        converged = _converged(problem, weights, losses[-1], gradient)
-        return Fit(weights, losses, math.hypot(*gradient), converged, epochs * self.batching.steps)
-
-    def stable_step(self, problem: Problem, curvatures: np.ndarray, largest_eigenvalue: float) -> float:
-        """1 / the curvature that a batch can have, which is half of GD's limit."""
-        if self.batching.size == self.batching.rows:
-            return 1 / largest_eigenvalue
-        lengths = np.einsum("ij,ij->i", problem.inputs, problem.inputs) + problem.intercept
-        return 1 / (largest_eigenvalue + float((curvatures * lengths).max()) / self.batching.size)
-
-    def _diverged(self, problem: Problem, start: np.ndarray, lr: float) -> NoReturn:
-        require_finite(X=problem.inputs, y=problem.targets)
-        # The exp link curves most where it predicts most, which may be at the targets, not at the start.
-        curvatures = problem.curvatures(start)
-        if problem.exp:
-            curvatures = curvatures + (12 if problem.quartic else 2) * problem.targets ** (
-                2 + 2 * problem.quartic
-            )
-        if not np.isfinite(curvatures).all() or not math.isfinite(problem.evaluate(start)[0]):
-            raise InputError(
-                "the loss overflows at the start; rescale the data, or use Regressor, which does"
-            )
-        largest = float(np.linalg.norm(problem.hessian_root(curvatures), 2)) ** 2
-        stable = min(self.stable_step(problem, curvatures, largest), lr / 2)
-        raise DivergenceError(
-            f"descent diverged: the step size lr={lr:g} is too large for these data. Try lr={stable:.2g}, "
-            "or leave the step size to Regressor"
-        )
-
-
-def _spans(epochs: int, problem: Problem) -> Iterator[range]:
-    """Runs of epochs short enough for progress reports and Ctrl-C."""
-    length = max(1, _CELLS_BETWEEN_REPORTS // (problem.inputs.size + 16 * len(problem.targets) + 1000))
-    return (range(first, min(first + length, epochs)) for first in range(0, epochs, length))
-
-
-def _zero_loss(problem: Problem) -> float:
-    squares = problem.targets**2
-    return float(squares @ squares if problem.quartic else squares.sum()) / len(squares)
-
-
-def _blew_up(problem: Problem, weights: np.ndarray, losses: np.ndarray) -> bool:
-    if not losses[-1] <= _BLOWN_UP * losses[0] and not losses[-1] <= _BLOWN_UP * _zero_loss(problem):
-        return True
-    # An overshoot can throw the exp link to where every prediction, and so the gradient, is 0.
-    highest = problem.targets.max() if problem.exp else 0
-    return bool(highest > 0 and problem.linear(weights).max() < math.log(highest) - 30)
-
-
-def _converged(problem: Problem, weights: np.ndarray, loss: float, gradient: np.ndarray) -> bool:
-    """A small gradient proves little on ill-conditioned data, so this estimates the gap by Newton's step."""
-    tolerance = GAP_TOLERANCE * loss + (1e-32 if problem.quartic else 1e-16) * _zero_loss(problem)
-    if not (problem.quartic or problem.exp):
-        # Moving along the gradient alone is cheap to judge, and usually shows that more is to be gained.
-        sample = problem._replace(inputs=problem.inputs[:: max(1, len(problem.inputs) // 1024)])
-        bend = 2 * np.mean(sample.linear(gradient) ** 2)
-        if (gradient @ gradient) ** 2 > 2 * bend * 4 * tolerance > 0:
-            return False
-    root = problem.hessian_root(problem.curvatures(weights))
-    if not np.isfinite(root).all():
-        return False
-    norms = np.linalg.norm(root, axis=0).clip(min=1e-300)
-    whitened = np.linalg.lstsq((root / norms).T, gradient / norms, rcond=1e-13)[0]
-    return bool(whitened @ whitened / 2 <= tolerance)
+def _starting_weights(init: Any, count: int, random: np.random.Generator) -> np.ndarray:
+    drawn = random.normal(0, _START_DEVIATION, count)  # always, so that `init` does not change the shuffles
+    if init is None:
+        return drawn
+    given = as_array(init, "init").reshape(-1)
+    if len(given) != count:
+        raise InputError(f"init must have {count} weights, the intercept first; got {len(given)}")
+    require_finite(init=given)
+    return np.ascontiguousarray(given)

@@ -9,11 +9,30 @@ from torchhw.regression.polynomials.terms import count_terms, product_runs, requ
 from torchhw.runtime.jit import kernel
 from torchhw.runtime.threads import over_ranges
 
+_CELLS_FOR_A_THREAD = 2**18  # fewer take less time than starting one
+
 
 def polynomial_features(X: Any, degree: int) -> Any:
-    """All monomials of X's columns up to `degree`, the leading 1 included, in `term_names`' order.
+    """All monomials of X's columns up to a degree, the leading 1 included.
 
-    A tensor gives a tensor, without gradients. float32 stays float32; other types become float64.
+    With d inputs there are C(d + degree, degree), in scikit-learn's order, which `term_names` spells out.
+    A lower degree's features are the first columns of a higher one's.
+
+    Args:
+        X: The inputs, of shape (rows, inputs): a list, array, tensor or data frame. A vector is one input.
+        degree: The highest total power.
+
+    Returns:
+        A matrix of shape (rows, terms): float32 if X is, and otherwise float64. A tensor gives a tensor
+        on its device, which is computed on the CPU and carries no gradient.
+
+    Raises:
+        InputError: If there would be more than a million terms, or more than 2³⁰ numbers.
+
+    Example:
+        >>> from torchhw.regression import polynomial_features
+        >>> polynomial_features([[2, 3]], degree=2)  # 1, a, b, a², ab, b²
+        array([[1., 2., 3., 4., 6., 9.]])
     """
     inputs = as_inputs(X, keep_float32=True)
     terms = count_terms(inputs.shape[1], degree)
@@ -21,19 +40,23 @@ def polynomial_features(X: Any, degree: int) -> Any:
     inputs = np.ascontiguousarray(inputs if degree else inputs[:, :0])
     runs = product_runs(inputs.shape[1], degree).astype(np.uint32)
     features = np.empty((len(inputs), terms), inputs.dtype)
-    over_ranges(
-        lambda low, high: _expand(inputs[low:high], runs, features[low:high]), len(inputs), 2**18 // terms
-    )
+
+    def expand_rows(start: int, stop: int) -> None:
+        _expand(inputs[start:stop], runs, features[start:stop])
+
+    over_ranges(expand_rows, len(inputs), _CELLS_FOR_A_THREAD // terms)
     return like(X, features)
 
 
 @kernel
 def _expand(inputs: np.ndarray, runs: np.ndarray, features: np.ndarray) -> None:
+    """`runs` is what `product_runs` gives."""
     for row in range(len(inputs)):
         features[row, 0] = 1.0
         for column in range(inputs.shape[1]):
             features[row, 1 + column] = inputs[row, column]
         for run in range(len(runs)):
-            target, source, factor = runs[run, 0], runs[run, 1], features[row, runs[run, 3]]
-            for offset in range(runs[run, 2]):
+            target, source, length = runs[run, 0], runs[run, 1], runs[run, 2]
+            factor = features[row, runs[run, 3]]
+            for offset in range(length):
                 features[row, target + offset] = features[row, source + offset] * factor

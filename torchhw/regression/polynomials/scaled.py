@@ -10,7 +10,9 @@ import numpy as np
 
 from torchhw.regression.polynomials.terms import MAX_FITTED_TERMS, Term, count_terms, list_terms, product_runs
 
-_SAMPLE = 512
+_SAMPLED_ROWS = 512
+_BLOCK_CELLS = 2**17  # 1 MB, which stays in a core's cache
+_LEAST_BLOCK_ROWS = 256  # so that numpy's cost for each call stays small
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,11 +30,12 @@ class Basis:
         A centre is one of the values and a scale a power of two, so that they add little rounding.
         """
         count_terms(inputs.shape[1], degree, MAX_FITTED_TERMS)
-        sample = np.sort(inputs[:: max(1, len(inputs) // _SAMPLE)], axis=0)
+        sample = np.sort(inputs[:: max(1, len(inputs) // _SAMPLED_ROWS)], axis=0)
         centres = sample[len(sample) // 2] if centred else np.zeros(inputs.shape[1])
         with np.errstate(invalid="ignore"):  # infinite cells are reported later
             spreads = np.maximum(abs(sample[0] - centres), abs(sample[-1] - centres))
-        return cls(centres, np.ldexp(1.0, np.frexp(spreads)[1]), degree)
+        _, exponents = np.frexp(spreads)
+        return cls(centres, np.ldexp(1.0, exponents), degree)
 
     @cached_property
     def terms(self) -> list[Term]:
@@ -57,23 +60,32 @@ class Basis:
         return out
 
     def blocks(self, inputs: np.ndarray) -> Iterator[np.ndarray]:
-        rows = max(256, 2**17 // len(self.terms))
+        """`expand`, a few rows at a time. No rows give one empty block."""
+        rows = max(_LEAST_BLOCK_ROWS, _BLOCK_CELLS // len(self.terms))
         return (self.expand(inputs[start : start + rows]) for start in range(0, max(1, len(inputs)), rows))
 
     def raw_weights(self, weights: np.ndarray) -> np.ndarray:
-        """The weights of the same polynomial on the terms of x itself."""
+        """The weights of the same polynomial on the terms of x itself.
+
+        One input at a time, the binomial theorem opens ((x - centre) / scale)^p into the sum over k of
+        C(p, k) (-centre)^k x^(p - k) / scale^p. The parts cancel heavily, so this is in extended precision.
+        """
         place = {term: index for index, term in enumerate(self.terms)}
-        # Substitute one input at a time, by the binomial theorem.
         raw = weights.astype(np.longdouble)
+        for index, holders in enumerate(self._terms_by_input()):
+            centre, scale = np.longdouble(self.centres[index]), np.longdouble(self.scales[index])
+            for term, power in holders:  # lower degrees first, so each is scaled before it is added to
+                raw[place[term]] /= scale**power
+                first = term.index(index)
+                for k in range(1, power + 1):
+                    lower_term = term[:first] + term[first + k :]
+                    raw[place[lower_term]] += raw[place[term]] * float(math.comb(power, k)) * (-centre) ** k
+        return raw.astype(np.float64) + 0.0  # adding 0 turns -0.0 into 0.0
+
+    def _terms_by_input(self) -> list[list[tuple[Term, int]]]:
+        """For each input, the terms that hold it, and to which power."""
         holders: list[list[tuple[Term, int]]] = [[] for _ in self.centres]
         for term in self.terms:
             for index, power in Counter(term).items():
                 holders[index].append((term, power))
-        for index, (centre, scale) in enumerate(zip(self.centres.astype(np.longdouble), self.scales)):
-            for term, power in holders[index]:  # lower degrees first, so each is scaled before it is added to
-                raw[place[term]] /= np.longdouble(scale) ** power
-                at = term.index(index)
-                for lost in range(1, power + 1):
-                    lower = place[term[:at] + term[at + lost :]]
-                    raw[lower] += raw[place[term]] * float(math.comb(power, lost)) * (-centre) ** lost
-        return raw.astype(np.float64) + 0.0
+        return holders

@@ -18,6 +18,7 @@ Term = tuple[int, ...]  # the inputs that it multiplies, with repeats
 
 
 def count_terms(inputs: int, degree: int, limit: int = MAX_TERMS) -> int:
+    """C(inputs + degree, degree), or an error if that is above `limit`."""
     require_count("degree", degree, 0, MAX_DEGREE)
     if (count := math.comb(inputs + degree, degree)) > limit:
         shown = f"{count:,}" if count < 10**30 else "over 10^30"
@@ -42,25 +43,47 @@ def list_terms(inputs: int, degree: int) -> list[Term]:
 
 
 def term_names(inputs: Sequence[str] | int, degree: int) -> list[str]:
-    """Names such as `1`, `a`, `a^2` and `a*b`, in feature order. Unnamed inputs are x1, x2, …"""
-    names = list(inputs) if not isinstance(inputs, int) else [f"x{index + 1}" for index in range(inputs)]
-    spelled: dict[str, None] = {}
+    """The names of a polynomial's terms, in the order of `polynomial_features`' columns.
+
+    Args:
+        inputs: The inputs' names, or how many there are: they are then called x1, x2, …
+        degree: The highest total power.
+
+    Returns:
+        Names such as `1`, `a`, `a^2` and `a*b`. One that would repeat an earlier name is put in brackets.
+
+    Example:
+        >>> from torchhw.regression import term_names
+        >>> term_names(["a", "b"], 2)
+        ['1', 'a', 'b', 'a^2', 'a*b', 'b^2']
+    """
+    names = [f"x{index + 1}" for index in range(inputs)] if isinstance(inputs, int) else list(inputs)
+    spelled: dict[str, None] = {}  # a set that keeps its order
     for term in list_terms(len(names), degree):
-        factors = (names[index] + f"^{power}" * (power > 1) for index, power in Counter(term).items())
-        name = "*".join(factors) if term else "1"
+        name = _spell(term, names)
         while name in spelled:  # a column may itself be called "1" or "a^2"
             name = f"({name})"
         spelled[name] = None
     return list(spelled)
 
 
+def _spell(term: Term, names: list[str]) -> str:
+    if not term:
+        return "1"
+    powers = Counter(term).items()
+    return "*".join(names[index] if power == 1 else f"{names[index]}^{power}" for index, power in powers)
+
+
 def product_runs(inputs: int, degree: int) -> np.ndarray:
     """How terms above degree 1 follow from earlier ones, as rows of (target, source, length, factor).
 
-    `length` terms from `target` on are those from `source` on, each times the term `factor`.
+    The terms of a degree that begin with input i are i times those of the degree below that begin with i
+    or a later input. Both lie side by side: `length` terms from `target` on are those from `source` on,
+    each times the term `factor`. For inputs a and b, (a², ab) = a · (a, b) and (b²) = b · (b).
     """
     runs = []
-    starts, end = list(range(1, inputs + 1)), inputs + 1  # where each input's run began in the last degree
+    starts = list(range(1, inputs + 1))  # in the degree below: where the terms that begin with each input do
+    end = inputs + 1  # of the degree below
     for _ in range(degree - 1):
         target = end
         for index, source in enumerate(starts):

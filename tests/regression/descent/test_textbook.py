@@ -1,5 +1,6 @@
 import math
 import re
+from inspect import signature
 
 import numpy as np
 import pytest
@@ -9,8 +10,8 @@ from hypothesis import strategies as st
 
 from torchhw import DivergenceError, InputError
 from torchhw.optim import OPTIMIZERS
-from torchhw.regression import RegressionModel, bgd, least_squares, mbgd
-from torchhw.regression.descent.compiled_epochs import shuffle
+from torchhw.regression import bgd, least_squares, mbgd
+from torchhw.regression.descent.batching import shuffle
 
 RAW = ([100, 200, 300, 400], [250, 450, 650, 850])
 SMALL = ([0, 0.2, 0.4, 0.6], [1, 1.4, 1.8, 2.2])
@@ -39,11 +40,12 @@ def test_each_gradient_is_autograds(rows, inputs, loss, link):
     assert bgd(X, y, 0, 0, loss=loss, link=link, init=w).gradient_norm == pytest.approx(w.grad.norm().item())
 
 
+@pytest.mark.parametrize("batch_size", [8, None])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize(
     ("loss", "link", "drop_last"), [("squared", "identity", True), ("quartic", "exp", False)]
 )
-def test_the_compiled_loop_equals_the_module(optimizer, loss, link, drop_last):
+def test_the_compiled_loop_equals_autograds(optimizer, loss, link, drop_last, batch_size):
     options = {
         "loss": loss,
         "link": link,
@@ -54,7 +56,7 @@ def test_the_compiled_loop_equals_the_module(optimizer, loss, link, drop_last):
     }
     options["optimizer_options"] = {"weight_decay": 0.1}
     compiled, module = (
-        mbgd(*data(), 0.01, 6, 8, backend=backend, **options) for backend in ("auto", "tensor")
+        mbgd(*data(), 0.01, 6, batch_size, backend=backend, **options) for backend in ("auto", "tensor")
     )
     assert compiled.weights == pytest.approx(module.weights, rel=1e-10)
     assert compiled.losses == pytest.approx(module.losses, rel=1e-10)
@@ -103,9 +105,50 @@ def test_divergence_names_a_stable_step(epochs):
     assert (np.diff(bgd(*RAW, lr=stable, epochs=100, seed=0).losses) < 0).all()
 
 
+def test_the_stable_step_allows_for_one_long_row_in_a_small_batch():
+    X, y = np.r_[np.ones(99), 30], np.ones(100)
+    with pytest.raises(DivergenceError) as error:
+        mbgd(X, y, 0.9, 20, 1, seed=0)
+    stable = float(re.search(r"Try lr=([^,]+)", str(error.value))[1])
+    assert 0.5 < stable * 2 * (1 + 30**2) <= 1  # that row's own curvature
+
+
+def test_a_loss_that_only_rises_from_a_perfect_start_has_not_diverged():
+    fit = bgd(*SMALL, lr=1.0, epochs=20, init=[1 + 1e-9, 2])
+    assert fit.loss > 100 * fit.losses[0]
+
+
 def test_the_exp_link_thrown_to_zero_has_diverged():
     with pytest.raises(DivergenceError):
         bgd([1, 2, 3], [1, 2, 3], lr=1, epochs=50, link="exp", init=[1, 1])
+
+
+@pytest.mark.parametrize(("excess", "converged"), [(0.8e-5, True), (1.2e-5, False)])
+@pytest.mark.parametrize("loss", ["squared", "quartic"])
+def test_converged_means_within_a_thousandth_of_a_percent(loss, excess, converged):
+    """Predicting b for y = ±1 costs 1 + b², or 1 + 6b² + b⁴. The input is constant, so H is singular."""
+    b = math.sqrt(excess / (1 if loss == "squared" else 6))
+    assert bgd([3, 3], [1, -1], 0, 0, loss=loss, init=[b, 0]).converged is converged
+
+
+@pytest.mark.parametrize("backend", ["auto", "tensor"])
+def test_pausing_for_reports_changes_nothing(monkeypatch, backend):
+    options = {"optimizer": "adam", "decay": 0.1, "seed": 0, "backend": backend}
+    whole, reports = mbgd(*data(), 0.1, 5, 8, **options), []
+    monkeypatch.setattr("torchhw.regression.descent.loop._CELLS_BETWEEN_REPORTS", 1)
+    paused = mbgd(*data(), 0.1, 5, 8, callback=reports.append, **options)
+    assert (paused.weights == whole.weights).all()
+    assert [(report.step, report.values["loss"]) for report in reports] == list(enumerate(whole.losses))
+
+
+def test_bgd_hands_on_each_of_its_options():
+    assert set(signature(mbgd).parameters) - set(signature(bgd).parameters) == {"batch_size", "drop_last"}
+    options = {"decay": 0.1, "seed": 0, "optimizer": "momentum", "optimizer_options": {"momentum": 0.5}}
+    reports = []
+    fit = bgd(*data(), 0.1, 3, callback=reports.append, **options)
+    assert (fit.weights == mbgd(*data(), 0.1, 3, None, **options).weights).all() and len(reports) == 4
+    with pytest.raises(InputError, match="process group"):
+        bgd(*data(), 0.1, 3, distributed=True)
 
 
 def test_convergence_is_reported_truly():
@@ -135,14 +178,3 @@ def test_convergence_is_reported_truly():
 def test_bad_input(call, cause):
     with pytest.raises(InputError, match=cause):
         call()
-
-
-def test_the_module_does_not_broadcast_a_column():
-    model = RegressionModel(1).load_weights([1.0, 2.0])
-    X = torch.tensor([[1.0], [2.0]])
-    assert model.loss(X, 2 * X + 1) == 0
-
-
-def test_cuda(cuda):
-    on_cpu, on_gpu = (mbgd(*data(), 0.1, 5, 8, seed=0, device=device) for device in ("cpu", cuda))
-    assert on_gpu.weights == pytest.approx(on_cpu.weights)

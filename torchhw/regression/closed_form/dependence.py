@@ -1,0 +1,58 @@
+"""Finding the columns that earlier ones already give, from the triangle R of their QR.
+
+Column j of R holds column j of the matrix in an orthonormal basis. Its entries in the rows of the earlier
+columns are the part that they explain, and the rest is what is new in it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_LEAST_NAMED_SHARE = 1e-6  # of the largest: a smaller part in a dependent column is taken for rounding
+
+
+class Independent(NamedTuple):
+    kept: list[int]
+    dependent: dict[int, list[int]]  # each other column, and the kept ones that it is made of
+    upper: np.ndarray  # the R of the kept columns
+    projection: np.ndarray  # Qᵀy, on the kept columns
+    residual: float  # the length of the part of y that they do not explain
+
+
+def independent_columns(upper: np.ndarray, noise: np.ndarray) -> Independent:
+    """Keep each column, in order, unless earlier ones give it to within their rounding.
+
+    `upper` is the R of the columns and, last, the targets y. `noise[j]` bounds the norm of column j's
+    rounding errors.
+    """
+    upper = np.array(upper, order="C")
+    inverse = np.zeros((len(noise), len(noise)))  # of the kept columns' triangle, which grows with them
+    kept_noise = np.empty(len(noise))
+    kept: list[int] = []
+    dependent = {}
+    for column in range(len(noise)):
+        rank = len(kept)
+        mix = inverse[:rank, :rank] @ upper[:rank, column]  # of the kept columns, that comes nearest to it
+        shares = abs(mix)
+        novelty = np.linalg.norm(upper[rank : column + 1, column])
+        if novelty <= noise[column] + shares @ kept_noise[:rank]:
+            named = np.flatnonzero(shares > _LEAST_NAMED_SHARE * shares.max(initial=0))
+            dependent[column] = [kept[place] for place in named]
+            continue
+        if rank < column:  # dropped columns have left this one reaching below the kept triangle
+            _reflect_into_first_row(upper[rank : column + 1, column:])
+        diagonal = upper[rank, column]
+        inverse[:rank, rank], inverse[rank, rank] = -mix / diagonal, 1 / diagonal
+        kept_noise[rank] = noise[column]
+        kept.append(column)
+    rank = len(kept)
+    residual = np.hypot.reduce(upper[rank:, -1], initial=0.0)  # unlike a norm, it cannot overflow on the way
+    return Independent(kept, dependent, np.triu(upper[:rank, kept]), upper[:rank, -1], residual)
+
+
+def _reflect_into_first_row(block: np.ndarray) -> None:
+    """Apply, in place, the Householder reflection that clears the first column below its first row."""
+    mirror = block[:, 0].copy()
+    mirror[0] += np.copysign(np.linalg.norm(mirror), mirror[0])
+    mirror /= np.linalg.norm(mirror)
+    block -= np.outer(2 * mirror, mirror @ block)

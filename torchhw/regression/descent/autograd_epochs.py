@@ -1,0 +1,96 @@
+"""The epochs on tensors, through autograd: for a GPU, and for ranks, which each take a part of every batch.
+
+The rows go to the device once. After that only each epoch's order goes there, and the host waits for the
+device only to fetch the losses, once in a call of `advance`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchhw.optim import RuleOptimizer
+from torchhw.regression.descent.batching import Batching, in_order, shuffle
+from torchhw.regression.descent.gradient import Problem
+from torchhw.runtime.ranks import Ranks
+
+
+class AutogradEpochs:
+    """Descent on any device, with the same batches as on the CPU."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        batching: Batching,
+        optimizer: type[RuleOptimizer],
+        settings: Mapping[str, Any],
+        device: torch.device,
+        ranks: Ranks,
+    ) -> None:
+        self._loss, self._batching, self._ranks = problem.loss, batching, ranks
+        self._optimizer_class, self._settings = optimizer, settings
+        # Each row is φ(x) and then y, so that a batch takes one gather, and w is one tensor.
+        ones = np.ones((batching.rows, problem.intercepts))
+        rows = np.column_stack([ones, problem.inputs, problem.targets])
+        self._rows = torch.from_numpy(rows).to(device)
+
+    def start_from(self, weights: np.ndarray) -> None:
+        self._weights = torch.tensor(weights, device=self._rows.device, requires_grad=True)
+        self._optimizer = self._optimizer_class([self._weights], **self._settings)
+        self._order = in_order(self._batching.rows)
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self._weights.detach().cpu().numpy().copy()
+
+    def advance(self, lrs: np.ndarray) -> np.ndarray:
+        run_epoch = self._full_batch_epoch if self._batching.is_full else self._mini_batch_epoch
+        own_terms = []
+        with torch.enable_grad():
+            for lr in lrs.tolist():
+                self._optimizer.param_groups[0]["lr"] = lr
+                own_terms.append(run_epoch())
+        losses = torch.stack(own_terms)
+        self._ranks.add_up(losses)
+        return losses.cpu().numpy()
+
+    def _full_batch_epoch(self) -> Tensor:
+        """Returns this rank's term of the loss before the epoch, which here is the one that it steps on."""
+        own_term = self._own_term_on_all_rows()
+        self._step(own_term)
+        return own_term.detach()
+
+    def _mini_batch_epoch(self) -> Tensor:
+        """Returns this rank's term of the loss before the epoch."""
+        with torch.no_grad():
+            before = self._own_term_on_all_rows()
+        batches = self._shuffled_order().split(self._batching.size)
+        for batch in batches[: self._batching.steps]:
+            own_rows = self._rows.index_select(0, self._own_share(batch))
+            self._step(self._summed_loss(own_rows) / len(batch))
+        return before
+
+    def _shuffled_order(self) -> Tensor:
+        shuffle(self._order, self._batching.generator)
+        order = torch.from_numpy(self._order.astype(np.int64))
+        if self._rows.is_cuda:
+            order = order.pin_memory()  # a copy from ordinary memory may wait for the device
+        return order.to(self._rows.device, non_blocking=True)
+
+    def _step(self, own_term: Tensor) -> None:
+        self._weights.grad = None
+        self._ranks.backward(own_term, [self._weights])
+        self._optimizer.step()
+
+    def _own_term_on_all_rows(self) -> Tensor:
+        return self._summed_loss(self._own_share(self._rows)) / self._batching.rows
+
+    def _own_share(self, items: Tensor) -> Tensor:
+        return items if self._ranks.size == 1 else items[self._ranks.share(len(items))]
+
+    def _summed_loss(self, rows: Tensor) -> Tensor:
+        features, targets = rows[:, :-1], rows[:, -1]
+        residuals: Tensor = self._loss.predict(features @ self._weights) - targets
+        return residuals.pow(self._loss.power).sum()
