@@ -63,7 +63,8 @@ def test_ctrl_c():
 
 @posix
 @pytest.mark.parametrize(
-    "arguments", ["regress fit t.csv --target y --out model", "lm fit t.txt --out model"]
+    "arguments",
+    ["regress fit t.csv --target y --out model", "lm fit t.txt --out model", "trace --logdir runs"],
 )
 def test_a_full_disk(python, arguments):
     import resource
@@ -75,8 +76,41 @@ def test_a_full_disk(python, arguments):
         check=False,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200)),
     )
-    assert done.returncode == 1 and "too large" in done.stderr and "Traceback" not in done.stderr
+    assert done.returncode == 1 and "too large" in done.stderr and done.stderr.count("\n") == 1
     assert nothing_was_lost()
+
+
+def command_that_runs(statement):
+    """Arguments for Python: `torchhw trace`, with a statement in place of its work."""
+    return (
+        "-c",
+        (
+            "import torch, torchhw.cli, torchhw.landscape\n"
+            f"def trace(*arguments, **options): {statement}\n"
+            "torchhw.landscape.trace = trace\n"
+            "torchhw.cli.main()"
+        ),
+        "trace",
+    )
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "torch.empty(2**60, dtype=torch.uint8)",
+        "raise torch.OutOfMemoryError('CUDA ran short.\\nA second line')",
+        "bytearray(2**60)",
+    ],
+)
+def test_running_out_of_memory(python, statement):
+    done = python(*command_that_runs(statement), check=False)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert done.stderr.startswith("error: out of memory; use less data")
+
+
+def test_a_bug_keeps_its_traceback(python):
+    done = python(*command_that_runs("torch.ones(2) @ torch.ones(3)"), check=False)
+    assert done.returncode == 1 and "Traceback" in done.stderr and "out of memory" not in done.stderr
 
 
 @posix

@@ -9,9 +9,8 @@ import typer
 
 from torchhw import __version__
 from torchhw.cli import demo, devices, landscape, lm, regress
+from torchhw.cli.failures import explain
 from torchhw.cli.options import group
-from torchhw.cli.output import printable
-from torchhw.errors import InputError
 
 app = group("Textbook optimizers and linear models for PyTorch.", "torchhw demo")
 app.command(epilog="Example: torchhw demo --logdir runs")(demo.demo)
@@ -42,18 +41,11 @@ def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="torchhw")
-    except (InputError, OSError, MemoryError) as error:
+    except Exception as error:
+        message = explain(error)
+        if message is None:
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # it may be what failed
-        sys.exit("error: " + "\n".join(map(printable, _describe(error).split("\n"))))
+        sys.exit(f"error: {message}")
     finally:
         gc.freeze()  # spares the collection at exit
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return (
-        f"out of memory; use less data or a smaller model. {error}"
-        if isinstance(error, MemoryError)
-        else str(error)
-    )
