@@ -1,72 +1,77 @@
 """A callback that writes TensorBoard curves."""
 
 import re
-import secrets
-import time
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from torchhw.progress import Progress
+from torchhw.report.event_file import EventFile
 from torchhw.storage.files import PathLike, require_writable
 
 _MOST_POINTS = 1000  # TensorBoard shows no more of a curve
-_FLUSH_SECONDS = 2.0
+_UNSAFE_IN_A_FOLDER_NAME = re.compile(r"[^\w ()-]")
 
 
 class TensorBoardLog:
-    """Each run gets a folder under `folder`, and its optimum a second one with a flat line.
+    """A callback that writes curves for TensorBoard. Use it in a `with` block.
 
-    Use it in a `with` block. Curves are named `<section>/<name>`.
-    It writes in the calling thread, so that a full disk is an ordinary error.
+    Each run gets a folder, and its optimum, where that is known, a second one with a flat line. A long run is
+    thinned out: every step of its first thousand is kept, every second one of the next, and so on, and always
+    the last.
+
+    Args:
+        folder: Where the runs' folders go. View it with `tensorboard --logdir FOLDER`.
+        section: If given, the curves are named `<section>/<name>`, which groups them in TensorBoard.
+
+    Raises:
+        OSError: The folder cannot be written. A disk that fills later raises it at a following report, or at
+            the end of the block.
+
+    Example:
+        >>> from torchhw.landscape import trace
+        >>> from torchhw.report import TensorBoardLog
+        >>> with TensorBoardLog("runs/bowl") as log:
+        ...     traced = trace("bowl", steps=5, optimizers=["gd", "adam"], callback=log)
+        >>> sorted(run.name for run in log.folder.iterdir())
+        ['adam', 'gd']
     """
 
     def __init__(self, folder: PathLike, section: str = "") -> None:
-        self.folder, self.prefix = Path(folder), f"{section}/" if section else ""
-        require_writable(self.folder.parent / "probe" if not self.folder.exists() else self.folder / "probe")
-        self._writers: dict[str, Any] = {}
-        self._files = ExitStack()
-        self._latest: dict[str, Progress] = {}  # each run's last report, if it was thinned out
-        self._flushed = time.monotonic()
+        self.folder = Path(folder)
+        self.prefix = f"{section}/" if section else ""
+        # The folder is made with the first curve, so that a run that never starts leaves none.
+        existing = self.folder if self.folder.exists() else self.folder.parent
+        require_writable(existing / "probe")
+        self._files: dict[str, EventFile] = {}
+        self._closing = ExitStack()
+        self._skipped: dict[str, Progress] = {}  # each run's latest report, if it was thinned out
 
     def __call__(self, progress: Progress) -> None:
-        self._latest[progress.run] = progress
-        if progress.step % (1 + progress.step // _MOST_POINTS) == 0:
-            self._write(self._latest.pop(progress.run))
-        if time.monotonic() > self._flushed + _FLUSH_SECONDS:
-            self._flushed = time.monotonic()
-            for writer in self._writers.values():
-                writer.flush()
+        """Add a report's values to its run's curves."""
+        spacing = 1 + progress.step // _MOST_POINTS
+        if progress.step % spacing == 0:
+            self._skipped.pop(progress.run, None)
+            self._write(progress)
+        else:
+            self._skipped[progress.run] = progress
 
     def _write(self, progress: Progress) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-
-        curves = {progress.run: progress.values}
+        self._add(progress.run, progress.step, progress.values)
         if progress.optimum is not None:
-            curves[f"{progress.run} optimum"] = {"loss": progress.optimum}
-        for run, values in curves.items():
-            event = Event(wall_time=time.time(), step=progress.step)
-            for name, value in values.items():
-                event.summary.value.add(tag=self.prefix + name, simple_value=value)
-            if run not in self._writers:
-                self._writers[run] = self._open(run)
-                self._writers[run].write(
-                    Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
-                )
-            self._writers[run].write(event.SerializeToString())
+            self._add(f"{progress.run} optimum", progress.step, {"loss": progress.optimum})
 
-    def _open(self, run: str) -> Any:
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
-        folder = self.folder / re.sub(r"[^\w ()-]", "-", run)
-        folder.mkdir(parents=True, exist_ok=True)
-        path = folder / f"events.out.tfevents.{int(time.time())}.{secrets.token_hex(4)}"
-        return RecordWriter(self._files.enter_context(path.open("xb")))
+    def _add(self, run: str, step: int, values: Mapping[str, float]) -> None:
+        if run not in self._files:
+            self._files[run] = EventFile(self.folder / _UNSAFE_IN_A_FOLDER_NAME.sub("-", run))
+            self._closing.callback(self._files[run].close)
+        self._files[run].add(step, {self.prefix + name: value for name, value in values.items()})
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        with self._files:
-            for progress in self._latest.values():
+        with self._closing:
+            for progress in self._skipped.values():
                 self._write(progress)

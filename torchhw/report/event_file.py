@@ -1,0 +1,100 @@
+"""TensorBoard's own event writer, with a failed write as one ordinary error.
+
+The writer works on a thread. When a write fails, as on a full disk, the thread prints a traceback and ends.
+The writer raises the error again at the next `add_event` or `flush`, but not at `close`.
+"""
+
+import secrets
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+_FLUSH_SECONDS = 2  # so that curves appear during a run
+_UNLIMITED = 0  # a queue that never fills, so that adding to it never waits for the thread
+_NO_TENSORFLOW = "tensorboard.compat.notf"  # TensorBoard leaves TensorFlow alone if a module has this name
+
+
+class EventFile:
+    """A new file of scalar curves in `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        with self._naming_the_folder():
+            self._writer = _writer_class()(
+                str(folder.absolute()),  # it is opened anew for each event, perhaps after a chdir
+                max_queue_size=_UNLIMITED,
+                flush_secs=_FLUSH_SECONDS,
+                filename_suffix=f".{secrets.token_hex(4)}",  # containers can share a host name and a pid
+            )
+
+    def add(self, step: int, values: Mapping[str, float]) -> None:
+        """Add a point to each named curve."""
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        event = Event(wall_time=time.time(), step=step)
+        for tag, value in values.items():
+            event.summary.value.add(tag=tag, simple_value=value)
+        with self._naming_the_folder():
+            self._writer.add_event(event)
+
+    def close(self) -> None:
+        """Wait until every point is written, and raise OSError if one could not be."""
+        with self._naming_the_folder():
+            self._writer.close()
+            # Only now has the thread ended: an earlier flush could miss the failure of the last write.
+            try:
+                self._writer.flush()
+            except OSError as error:
+                only_says_it_is_closed = error.errno is None
+                if not only_says_it_is_closed:
+                    raise
+
+    @contextmanager
+    def _naming_the_folder(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                error.errno, f"cannot write: {error.strerror or error}", str(self._folder)
+            ) from error
+
+
+@cache
+def _writer_class() -> Any:
+    """`EventFileWriter`, loaded on first use."""
+    _settle_on_file_system()
+    from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+    _hide_failed_writes_of_threads_from(EventFileWriter.__module__)
+    return EventFileWriter
+
+
+def _settle_on_file_system() -> None:
+    """TensorBoard writes through TensorFlow where that is installed. Spare the seconds of importing it."""
+    if "tensorflow" in sys.modules or _NO_TENSORFLOW in sys.modules:
+        return
+    from tensorboard.compat import tf
+
+    sys.modules[_NO_TENSORFLOW] = ModuleType(_NO_TENSORFLOW)
+    try:
+        _ = tf.io  # the first use decides
+    finally:
+        del sys.modules[_NO_TENSORFLOW]
+
+
+def _hide_failed_writes_of_threads_from(module: str) -> None:
+    """The writer raises such an error again in the calling thread, so the traceback would only repeat it."""
+    report = threading.excepthook
+
+    def report_others(failure: threading.ExceptHookArgs) -> None:
+        is_failed_write = type(failure.thread).__module__ == module and issubclass(failure.exc_type, OSError)
+        if not is_failed_write:
+            report(failure)
+
+    threading.excepthook = report_others
