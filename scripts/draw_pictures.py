@@ -9,8 +9,8 @@ from torchhw import lm
 from torchhw.cli.demo import RACE_LRS
 from torchhw.landscape import sweep, trace
 from torchhw.lm.sources import help_topics, xor_source
-from torchhw.progress import Progress
 from torchhw.regression import Regressor, fit_table
+from torchhw.report import Progress
 from torchhw.report.figures import BLUE, GREEN, ORANGE, new_figure, save_figure
 from torchhw.report.fit_plot import plot_fit
 from torchhw.report.sweep_plot import plot_sweep

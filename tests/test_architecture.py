@@ -1,61 +1,82 @@
-"""Imports point one way."""
+"""Imports point one way: those inside functions and under TYPE_CHECKING too."""
 
 import ast
 from graphlib import TopologicalSorter
+from importlib.util import resolve_name
 from pathlib import Path
 
 import torchhw
 
 ROOT = Path(torchhw.__file__).parent
-LAYERS = {
-    "storage": 0.3,
-    "runtime": 0.6,
-    "tables": 1,
-    "optim": 1,
-    "lm": 2,
-    "regression": 2,
-    "landscape": 2,
-    "devices": 3,
-    "report": 4,
-    "cli": 5,
-    "__main__": 6,
+# From the top down. Each may import only from the layers below its own.
+LAYERS = [
+    {"cli"},
+    {"devices"},
+    {"lm", "regression", "landscape"},
+    {"report"},
+    {"optim", "tables"},
+    {"storage", "runtime"},
+    {"errors", "progress"},
+]
+DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
+ALSO_ALLOWED = {
+    ("runtime", "storage"),  # the kernel cache writes its files safely
+    ("__main__", "cli"),
+    ("cli", "__init__"),  # for the version
+    # Whatever `import torchhw` loads, every program loads.
+    ("__init__", "errors"),
+    ("__init__", "runtime"),
 }
 
 
-def imports():
-    """Each module of the package, and those of the package that it imports."""
-    trees = {
-        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
-            path.read_bytes()
-        )
-        for path in ROOT.rglob("*.py")
-    }
-    for module, tree in trees.items():
-        used = set()
-        for node in ast.walk(tree):
-            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "torchhw":
-                source = node.module.partition(".")[2]
-                inner = (f"{source}.{alias.name}".lstrip(".") for alias in node.names)
-                used |= {name if name in trees else source or "__init__" for name in inner}
-        yield module, used
+def module_name(path):
+    return ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__")
 
 
-def test_no_package_imports_one_above_or_beside_it():
-    for module, used in imports():
-        own = module.split(".")[0]
-        for other in {name.split(".")[0] for name in used} - {own}:
-            assert other not in LAYERS or LAYERS[other] < LAYERS.get(own, 0.9 * (own == "__init__")), (
-                f"{module} imports {other}"
-            )
+FILES = {module_name(path): path for path in ROOT.rglob("*.py")}
+
+
+def part_of(module):
+    """The file or folder directly under torchhw/ that holds the module."""
+    return "__init__" if module == "torchhw" else module.split(".")[1]
+
+
+def imported_by(module):
+    """The modules of the package that this one imports, anywhere in its file."""
+    path = FILES[module]
+    found = set()
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            source = resolve_name("." * node.level + (node.module or ""), module_name(path.parent))
+            members = {f"{source}.{alias.name}" for alias in node.names}
+            found |= {member if member in FILES else source for member in members}
+    return found & FILES.keys()
+
+
+def may_import(own, other):
+    is_below = own in DEPTH and other in DEPTH and DEPTH[other] > DEPTH[own]
+    return own == other or is_below or (own, other) in ALSO_ALLOWED
+
+
+def test_every_part_has_a_layer():
+    assert set(map(part_of, FILES)) == {*DEPTH, "__init__", "__main__"}
+
+
+def test_no_part_imports_one_above_or_beside_it():
+    pairs = [(module, other) for module in FILES for other in imported_by(module)]
+    assert ("torchhw.cli.landscape", "torchhw.report.sweep_plot") in pairs  # one from inside a function
+    assert [
+        (module, other) for module, other in pairs if not may_import(part_of(module), part_of(other))
+    ] == []
 
 
 def test_there_is_no_cycle():
-    graph = dict(imports())
-    assert set(TopologicalSorter(graph).static_order()) == set(graph)
+    TopologicalSorter({module: imported_by(module) for module in FILES}).prepare()
 
 
 def test_only_the_command_line_prints():
-    for path in set(ROOT.rglob("*.py")) - set(ROOT.glob("cli/*.py")):
-        assert "print" not in {
-            node.id for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.Name)
-        }
+    for module, path in FILES.items():
+        names = {node.id for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.Name)}
+        assert part_of(module) == "cli" or "print" not in names, module

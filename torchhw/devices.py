@@ -14,14 +14,19 @@ from torchhw import lm
 from torchhw.lm.sources import help_topics
 from torchhw.optim import Adam
 from torchhw.progress import Callback, Progress, silent
-from torchhw.regression.descent.textbook import mbgd
+from torchhw.regression import mbgd
 from torchhw.runtime.device_choice import present_devices, resolve_device
 
-STEP_SIZES = (1_000, 100_000, 4_000_000)
-_REPEATS = 3
+__all__ = ["Measurement", "compare_devices"]
+
+_WEIGHT_COUNTS = (1_000, 100_000, 4_000_000)  # from all overhead to all memory traffic
+_ADAM_STEPS = 10
+_TIMED_RUNS = 3
 
 
 class Target(NamedTuple):
+    """Where a job runs."""
+
     device: str
     backend: str = "auto"
 
@@ -30,72 +35,126 @@ class Target(NamedTuple):
 
 
 class Measurement(NamedTuple):
+    """One job on one device, beside the same job on the CPU.
+
+    Attributes:
+        job: What was run.
+        target: The device, and the optimizer's back end if that is not the default.
+        seconds: The median time of three runs.
+        speed_ratio: The CPU's time over this one, so above 1 is faster.
+        largest_difference: The greatest absolute difference from the CPU's result: among the weights, or for
+            a language model among the probabilities.
+
+    Example:
+        >>> from torchhw.devices import Measurement
+        >>> row = Measurement("a job", "cuda:0", seconds=0.1, speed_ratio=2.0, largest_difference=1e-7)
+        >>> f"{row.target} has {row.speed_ratio:g} times the CPU's speed"
+        "cuda:0 has 2 times the CPU's speed"
+    """
+
     job: str
     target: str
     seconds: float
-    speed_ratio: float  # above 1 if faster than the CPU's default path
-    largest_difference: float  # from that path's results
+    speed_ratio: float
+    largest_difference: float
+
+
+class _Outcome(NamedTuple):
+    seconds: float
+    result: Tensor  # on the CPU
 
 
 Run = Callable[[Callback], Tensor]  # a prepared job: only this part is timed
-Job = Callable[[Target, int], Run]
-
-
-def targets(device: str | None = None) -> list[Target]:
-    """The CPU, then the given device or all the others. With no other, the CPU's second back end."""
-    names = present_devices() if device is None else [str(resolve_device(device))]
-    return [Target("cpu"), *([Target(name) for name in names if name != "cpu"] or [Target("cpu", "tensor")])]
+Job = Callable[[Target, int], Run]  # prepares itself for a target, from a seed
 
 
 def compare_devices(
     device: str | None = None, seed: int = 0, callback: Callback = silent
 ) -> list[Measurement]:
-    """Each job runs once to warm up and draw its curve, then three more times by the clock."""
-    jobs: dict[str, Job] = {f"10 Adam steps, {size:,} weights": partial(_adam, size) for size in STEP_SIZES}
-    jobs |= {
+    """Run the same seeded jobs on the CPU and on other devices, and compare their speed and their results.
+
+    The jobs are Adam steps at three sizes, a dense and a sparse language model, and mini-batch regression.
+    Each runs once to warm up and give its result, then three more times by the clock. With only a CPU, its
+    compiled kernels are compared with the tensor operations that other devices run.
+
+    Args:
+        device: The one device to compare with the CPU. By default every one present.
+        seed: Seeds the jobs' data.
+        callback: Is given each job's loss during its first run, with the device as the run's name.
+
+    Returns:
+        A `Measurement` for each job and device, by job, with the CPU first.
+
+    Raises:
+        InputError: The device is absent.
+
+    Example:
+        >>> from torchhw.devices import compare_devices
+        >>> rows = compare_devices("cpu")
+        >>> [row.target for row in rows if row.job == "mini-batch regression"]
+        ['cpu', 'cpu (tensor back end)']
+    """
+    chosen = targets(device)
+    measurements = []
+    for name, job in _jobs().items():
+        outcomes = [_measure(name, job, target, seed, callback) for target in chosen]
+        on_cpu = outcomes[0]
+        for target, outcome in zip(chosen, outcomes):
+            speed_ratio = on_cpu.seconds / outcome.seconds
+            difference = float((outcome.result - on_cpu.result).abs().max())
+            measurements.append(Measurement(name, str(target), outcome.seconds, speed_ratio, difference))
+    return measurements
+
+
+def targets(device: str | None = None) -> list[Target]:
+    """The CPU, then the given device or all the others. With no other, the CPU's second back end."""
+    names = present_devices() if device is None else [str(resolve_device(device))]
+    others = [Target(name) for name in names if name != "cpu"]
+    return [Target("cpu"), *(others or [Target("cpu", "tensor")])]
+
+
+def _measure(name: str, job: Job, target: Target, seed: int, callback: Callback) -> _Outcome:
+    def report(progress: Progress) -> None:
+        callback(Progress(str(target), progress.step, progress.total, {name: progress.values["loss"]}))
+
+    run = job(target, seed)
+    result = run(report).detach().cpu().clone()  # a copy, since the timed runs may go on changing it
+    times = []
+    for _ in range(_TIMED_RUNS):
+        start = _clock(target.device)
+        run(silent)
+        times.append(_clock(target.device) - start)
+    return _Outcome(statistics.median(times), result)
+
+
+def _clock(device: str) -> float:
+    """The time once the device has done all that it was given."""
+    if device != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def _jobs() -> dict[str, Job]:
+    return {
+        **{f"{_ADAM_STEPS} Adam steps, {size:,} weights": partial(_adam, size) for size in _WEIGHT_COUNTS},
         "dense language model": _dense,
         "sparse language model": _sparse,
         "mini-batch regression": _regression,
     }
-    measurements, chosen = [], targets(device)
-    for name, job in jobs.items():
-        outcomes = [_measure(name, job, target, seed, callback) for target in chosen]
-        for target, (seconds, result) in zip(chosen, outcomes):
-            difference = float((result - outcomes[0][1]).abs().max())
-            measurements.append(Measurement(name, str(target), seconds, outcomes[0][0] / seconds, difference))
-    return measurements
-
-
-def _measure(name: str, job: Job, target: Target, seed: int, callback: Callback) -> tuple[float, Tensor]:
-    def report(progress: Progress) -> None:
-        callback(Progress(str(target), progress.step, progress.total, {name: progress.values["loss"]}))
-
-    def clock() -> float:
-        if target.device != "cpu":
-            torch.cuda.synchronize(target.device)
-        return time.perf_counter()
-
-    run = job(target, seed)
-    result = run(report).detach().cpu().clone()
-    times = []
-    for _ in range(_REPEATS):
-        start = clock()
-        run(silent)
-        times.append(clock() - start)
-    return statistics.median(times), result
 
 
 def _adam(size: int, target: Target, seed: int) -> Run:
-    random = torch.Generator().manual_seed(seed)
-    weights, gradient = torch.randn(2, size, generator=random).to(target.device).unbind()
+    # Drawn on the CPU, since each device's generator gives numbers of its own.
+    random = torch.Generator("cpu").manual_seed(seed)
+    weights, gradient = torch.randn(2, size, generator=random, device="cpu").to(target.device).unbind()
     weights.grad = gradient
     optimizer = Adam([weights], backend=target.backend)
 
     def run(callback: Callback) -> Tensor:
-        for step in range(1, 11):
+        for step in range(1, _ADAM_STEPS + 1):
             optimizer.step()
-            if callback is not silent:
-                callback(Progress("", step, 10, {"loss": float(weights @ gradient) / size}))
+            if callback is not silent:  # reading the loss waits for the device
+                callback(Progress("", step, _ADAM_STEPS, {"loss": float(weights @ gradient) / size}))
         return weights
 
     return run
@@ -106,7 +165,7 @@ def _dense(target: Target, seed: int) -> Run:
 
     def run(callback: Callback) -> Tensor:
         model = lm.LinearLM(counts.vocab_size, "concat", device=target.device)
-        lm.train(model, counts, 200, optimizer_options={"backend": target.backend}, callback=callback)
+        lm.train(model, counts, steps=200, optimizer_options={"backend": target.backend}, callback=callback)
         return model(counts.contexts.to(target.device)).softmax(-1)  # type: ignore[no-any-return]
 
     return run
@@ -126,5 +185,10 @@ def _regression(target: Target, seed: int) -> Run:
     random = np.random.default_rng(seed)
     X = random.normal(size=(20_000, 20))
     y = X @ random.normal(size=20) + random.normal(size=len(X))
-    descent = partial(mbgd, X, y, 0.05, 5, 256, seed=seed, device=target.device, backend=target.backend)
-    return lambda callback: torch.from_numpy(descent(callback=callback).weights)
+    descend = partial(mbgd, X, y, lr=0.05, epochs=5, batch_size=256, seed=seed)
+
+    def run(callback: Callback) -> Tensor:
+        fit = descend(device=target.device, backend=target.backend, callback=callback)
+        return torch.from_numpy(fit.weights)
+
+    return run

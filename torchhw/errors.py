@@ -6,11 +6,31 @@ from numbers import Integral
 
 
 class InputError(ValueError):
-    """Bad data or a bad setting. The message names the cause."""
+    """Bad data or a bad setting. The message names the cause, and the command line prints it as one line.
+
+    Example:
+        >>> from torchhw import InputError
+        >>> from torchhw.landscape import trace
+        >>> try:
+        ...     trace("x^2", steps=-1)
+        ... except InputError as error:
+        ...     print(error)
+        steps must be a whole number from 0 to 1,000,000; got -1
+    """
 
 
 class DivergenceError(InputError):
-    """Training blew up. The message names the step size."""
+    """Training blew up. The message names the step size, which was probably too large.
+
+    Example:
+        >>> from torchhw import DivergenceError
+        >>> from torchhw.regression import bgd
+        >>> try:
+        ...     bgd([[1.0], [2.0], [3.0]], [2.0, 4.0, 6.0], lr=100.0, epochs=1000)
+        ... except DivergenceError:
+        ...     print("try a smaller lr")
+        try a smaller lr
+    """
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -13,12 +13,12 @@ from torch.utils.tensorboard import SummaryWriter
 
 from torchhw.landscape import sweep, trace
 from torchhw.optim import OPTIMIZERS
-from torchhw.progress import Progress
-from torchhw.report import TensorBoardLog
+from torchhw.report import Progress, TensorBoardLog
 from torchhw.report.sweep_plot import plot_sweep
 from torchhw.report.trace_plot import animate_trace, plot_trace
 
 RUNS, STEPS = 10_000, 200
+COEFFICIENTS = 20  # that a sweep tries with each step size
 
 
 def one_run(make: Maker) -> None:
@@ -33,7 +33,8 @@ def one_run(make: Maker) -> None:
 
 def sweeps() -> Iterator[Row]:
     for name, kind in OPTIMIZERS.items():
-        lrs = np.geomspace(1e-4, 10, RUNS if name in ("gd", "adagrad") else RUNS // 20)
+        has_coefficient = name not in ("gd", "adagrad")
+        lrs = np.geomspace(1e-4, 10, RUNS // COEFFICIENTS if has_coefficient else RUNS)
         ours = partial(sweep, steps=STEPS, optimizers=name, lrs=lrs)
         row = versus(kind.__name__, ours, {"torch.optim loop": partial(one_run, PEERS[kind])})
         yield row._replace(peer_seconds=row.peer_seconds * RUNS)

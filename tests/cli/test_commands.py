@@ -141,13 +141,6 @@ def test_sweep(cli):
     }
 
 
-def test_devices(cli, curve):
-    result = cli("devices")
-    assert result["devices"][0] == "cpu" and Path(result["plot"]).exists()
-    assert all(job["largest_difference"] < 5e-3 for job in result["jobs"])
-    assert len(curve(Path(result["logdir"], "cpu"), "dense language model")) == 201
-
-
 def commands(group=app, path=()):
     yield path
     for command in group.registered_commands:

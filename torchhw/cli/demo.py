@@ -1,7 +1,7 @@
 """`torchhw demo`: the whole product on built-in data."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Option
 
@@ -10,10 +10,22 @@ from torchhw.cli.options import RUNS, Device, Json, Seed
 from torchhw.cli.output import curves_note, show, table
 from torchhw.cli.regress import equation
 from torchhw.cli.watching import new_run, watching
+from torchhw.progress import silent
 from torchhw.runtime.device_choice import resolve_device
 
+if TYPE_CHECKING:
+    from torchhw.tables.table import Table
+
+# Step sizes at which each optimizer gets near the bottom of the bowl in the race.
 RACE_LRS = {"gd": 0.018, "momentum": 0.003, "adagrad": 0.3, "rmsprop": 0.02, "adam": 0.05}
-Part = tuple[dict[str, Any], list[str]]  # as JSON, and as lines
+_RACE_STEPS = 100
+
+
+class _Part(NamedTuple):
+    """What one part of the demo found, in both forms."""
+
+    json: dict[str, Any]
+    lines: list[str]
 
 
 def demo(
@@ -24,7 +36,8 @@ def demo(
 ) -> None:
     """Show everything on built-in data, with curves and pictures."""
     resolve_device(device)
-    if (folder := new_run(logdir, "demo")) is None:
+    folder = new_run(logdir, "demo")
+    if folder is None:  # under torchrun, on every rank but the first
         return
     parts = {
         "optimizers": _race(folder, device),
@@ -33,16 +46,13 @@ def demo(
         "regression": _regression(folder, device, seed),
     }
     pictures = sorted(folder.glob("*.png"))
-    lines = [line for _, part in parts.values() for line in (*part, "")]
+    lines = [line for part in parts.values() for line in (*part.lines, "")]
     lines += [f"Pictures: {', '.join(path.name for path in pictures)} in {folder}", *curves_note(folder)]
-    show(
-        as_json,
-        {**{name: part[0] for name, part in parts.items()}, "pictures": pictures, "logdir": folder},
-        lines,
-    )
+    results = {name: part.json for name, part in parts.items()}
+    show(as_json, {**results, "pictures": pictures, "logdir": folder}, lines)
 
 
-def _race(folder: Path, device: str) -> Part:
+def _race(folder: Path, device: str) -> _Part:
     from torchhw.landscape import sweep, trace
     from torchhw.report.sweep_plot import plot_sweep
     from torchhw.report.trace_plot import plot_trace
@@ -51,9 +61,9 @@ def _race(folder: Path, device: str) -> Part:
         race = trace(
             "bowl",
             lr=RACE_LRS,
-            steps=100,
+            steps=_RACE_STEPS,
             device=device,
-            callback=lambda at: callback(at._replace(optimum=0.0)),
+            callback=lambda progress: callback(progress._replace(optimum=0.0)),
         )
         swept = sweep("bowl", device=device)
         plot_trace(race, folder / "trace.png")
@@ -63,10 +73,10 @@ def _race(folder: Path, device: str) -> Part:
         for name, run in race.runs.items()
     }
     rows = ((run.label, RACE_LRS[name], f"{run.values[-1]:.2e}") for name, run in race.runs.items())
-    return result, table(("on the bowl", "lr", "loss after 100 steps"), rows)
+    return _Part(result, table(("on the bowl", "lr", f"loss after {_RACE_STEPS} steps"), rows))
 
 
-def _language_models(folder: Path, device: str, seed: int) -> Part:
+def _language_models(folder: Path, device: str, seed: int) -> _Part:
     from torchhw.lm import Corpus, Counts, compare, sources
 
     named: dict[str, Corpus | Counts] = {
@@ -80,44 +90,53 @@ def _language_models(folder: Path, device: str, seed: int) -> Part:
             models = compare(source, device, callback)
         result[name] = comparison_json(models)
         rows += [[name, *comparison_row(model)] for model in models]
-    return result, table(("source", *COMPARISON_HEADER), rows, left=2)
+    return _Part(result, table(("source", *COMPARISON_HEADER), rows, left=2))
 
 
-def _sparse_model(folder: Path, device: str, seed: int) -> Part:
+def _sparse_model(folder: Path, device: str, seed: int) -> _Part:
     from torchhw.lm import fit, sources
 
     with watching(folder / "sparse", "sparse model") as callback:
         model = fit(sources.help_topics("word"), device=device, callback=callback)
     (line,) = model.sample(prompt="the function", top_k=20, seed=seed, max_tokens=14)
-    return {"loss": model.training_loss, "sample": line}, [
-        f"A sparse word model of the help topics says: {line}"
-    ]
+    result = {"loss": model.training_loss, "sample": line}
+    return _Part(result, [f"A sparse word model of the help topics says: {line}"])
 
 
-def _regression(folder: Path, device: str, seed: int) -> Part:
-    import numpy as np
-    import pyarrow as pa
-
+def _regression(folder: Path, device: str, seed: int) -> _Part:
     from torchhw.regression import Regressor, fit_table
     from torchhw.report.fit_plot import plot_fit
-    from torchhw.tables.table import Table
 
-    random = np.random.default_rng(seed)
-    speed = random.uniform(20, 130, 400)
-    distance = 0.3 * speed + 0.006 * speed**2 + random.normal(0, 4, len(speed))
-    data = Table(
-        ["speed", "distance"], [pa.chunked_array([x]) for x in (speed, distance)], np.arange(len(speed))
-    )
+    data = _stopping_distances(seed)
     losses = {}
     with watching(folder / "regression", "regression") as callback:
-        for method in ("bgd", "mbgd", "exact"):
-            model = Regressor(2, method, seed=seed, device=device)
-            exact = method == "exact"
+        for method in ("bgd", "mbgd", "exact"):  # the last is the one that is drawn and printed
+            model = Regressor(degree=2, method=method, seed=seed, device=device)
+            is_exact = method == "exact"
             fitted = fit_table(
-                data, "distance", None, model, 0.2, exact, **({} if exact else {"callback": callback})
+                data,
+                "distance",
+                model=model,
+                holdout=0.2,
+                compare_degrees=is_exact,
+                callback=silent if is_exact else callback,
             )
             losses[method] = model.loss_
         plot_fit(fitted, folder / "regression.png")
     summary = ", ".join(f"{method} {loss:.5f}" for method, loss in losses.items())
     lines = ["Regression on 0.3 * speed + 0.006 * speed^2 + noise:", *equation(fitted), f"Loss: {summary}"]
-    return {"coefficients": model.coefficients_, "losses": losses}, lines
+    return _Part({"coefficients": model.coefficients_, "losses": losses}, lines)
+
+
+def _stopping_distances(seed: int) -> "Table":
+    """Made-up cars: the time to react adds a linear term, and braking a quadratic one."""
+    import numpy as np
+    import pyarrow as pa
+
+    from torchhw.tables.table import Table
+
+    random = np.random.default_rng(seed)
+    speed = random.uniform(20, 130, 400)
+    distance = 0.3 * speed + 0.006 * speed**2 + random.normal(0, 4, len(speed))
+    columns = [pa.chunked_array([speed]), pa.chunked_array([distance])]
+    return Table(["speed", "distance"], columns, np.arange(len(speed)))

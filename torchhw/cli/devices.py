@@ -1,6 +1,7 @@
 """`torchhw devices`."""
 
-from typing import Annotated
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -8,6 +9,9 @@ from torchhw.cli.options import RUNS, Json, Logdir, Plot, Seed
 from torchhw.cli.output import curves_note, show, table, written_note
 from torchhw.cli.watching import check_outputs, new_run, watching
 from torchhw.runtime.device_choice import present_devices
+
+if TYPE_CHECKING:
+    from torchhw.devices import Measurement
 
 
 def devices(
@@ -25,9 +29,23 @@ def devices(
         from torchhw.report.devices_plot import plot_devices
 
         measurements = compare_devices(device, seed, callback)
-    if plot := plot or (folder and folder / "devices.png"):
+    if plot is None and folder is not None:
+        plot = folder / "devices.png"
+    if plot:
         plot_devices(measurements, plot)
     present = present_devices()
+    result = {
+        "devices": present,
+        "jobs": [each._asdict() for each in measurements],
+        "plot": plot,
+        "logdir": folder,
+    }
+    show(as_json, result, [*_lines(measurements, present), *written_note(plot), *curves_note(folder)])
+
+
+def _lines(measurements: list["Measurement"], present: list[str]) -> Iterator[str]:
+    if present == ["cpu"]:
+        yield "Only a CPU is present, so this compares its two back ends: compiled kernels and tensors."
     rows = (
         (
             each.job,
@@ -38,17 +56,4 @@ def devices(
         )
         for each in measurements
     )
-    lines = [
-        *["Only a CPU is present, so this compares its two back ends: compiled kernels and tensors."]
-        * (len(present) == 1),
-        *table(("job", "device", "ms", "speed", "largest difference"), rows, left=2),
-        *written_note(plot),
-        *curves_note(folder),
-    ]
-    result = {
-        "devices": present,
-        "jobs": [each._asdict() for each in measurements],
-        "plot": plot,
-        "logdir": folder,
-    }
-    show(as_json, result, lines)
+    yield from table(("job", "device", "ms", "speed", "largest difference"), rows, left=2)

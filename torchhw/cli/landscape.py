@@ -1,5 +1,6 @@
 """`torchhw trace` and `torchhw sweep`."""
 
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -25,15 +26,17 @@ Optimizers = Annotated[
 Eps = Annotated[float | None, Option(help="The eps of AdaGrad, RMSProp and Adam.")]
 
 
+_MOST_LRS = 1_000_000
+
+
 def _numbers(text: str | None, option: str) -> tuple[float, ...] | None:
+    """Numbers with commas or spaces between them, perhaps in brackets."""
+    if text is None:
+        return None
     try:
-        return None if text is None else tuple(map(float, text.strip("()[] ").replace(",", " ").split()))
+        return tuple(map(float, text.strip("()[] ").replace(",", " ").split()))
     except ValueError:
         raise InputError(f"{option} takes numbers with commas between them; got {text!r}") from None
-
-
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
 
 
 def trace(
@@ -57,25 +60,37 @@ def trace(
     check_outputs(plot=plot)
     if animate:
         require_picture_path(animate, ANIMATIONS)
-    options = _given(momentum=momentum, gamma=gamma, betas=_numbers(betas, "--betas"), eps=eps)
-    point, folder = _numbers(start, "--start"), new_run(logdir, "trace")
+    beta_pair = _numbers(betas, "--betas")
+    point = _numbers(start, "--start")
+    folder = new_run(logdir, "trace")
     with watching(folder) as callback:
         from torchhw import landscape
 
         traced = landscape.trace(
-            formula, point, lr, steps, optimizers, device=device, callback=callback, **options
+            formula,
+            point,
+            lr,
+            steps,
+            optimizers,
+            momentum=momentum,
+            gamma=gamma,
+            betas=beta_pair,
+            eps=eps,
+            device=device,
+            callback=callback,
         )
-    if plot or animate:
-        from torchhw.report.trace_plot import animate_trace, plot_trace
+    if plot:
+        from torchhw.report.trace_plot import plot_trace
 
-        for draw, path in ((plot_trace, plot), (animate_trace, animate)):
-            if path:
-                draw(traced, path)
-    runs = {name: vars(run) for name, run in traced.runs.items()}
+        plot_trace(traced, plot)
+    if animate:
+        from torchhw.report.trace_plot import animate_trace
+
+        animate_trace(traced, animate)
     result = {
         "function": traced.surface.title,
         "variables": traced.surface.variables,
-        "runs": runs,
+        "runs": {name: vars(run) for name, run in traced.runs.items()},
         "logdir": folder,
     }
     show(as_json, result, _trace_lines(traced, [*written_note(plot, animate), *curves_note(folder)]))
@@ -88,7 +103,8 @@ def _trace_lines(traced: "Trace", notes: list[str]) -> Iterator[str]:
     for run in traced.runs.values():
         settings = ", ".join(f"{name} {value}" for name, value in run.settings.items())
         yield ""
-        yield f"{run.label} ({settings})" + ": DIVERGED" * run.diverged
+        verdict = ": DIVERGED" if run.diverged else ""
+        yield f"{run.label} ({settings}){verdict}"
         header = ["step", f"({variables})", "f", "gradient", *run.states, "effective lr"]
         yield from table(header, _steps(run), left=len(header))
     yield from notes
@@ -103,7 +119,7 @@ def _steps(run: "RunPath") -> Iterator[list[object]]:
         rates = vector(run.effective_lrs[step]) if step else ""
         yield [
             step,
-            vector(point, 12),
+            vector(point, digits=12),
             f"{run.values[step]:.6g}",
             vector(run.gradients[step]),
             *states,
@@ -130,47 +146,63 @@ def sweep(
 ) -> None:
     """Map which hyperparameters converge on a function, and how fast."""
     check_outputs(plot=plot)
-    require_count("--lr-count", lr_count, 1, 1_000_000)
-    ends = _numbers(lr_range, "--lr-range") or ()
-    if len(ends) != 2 or not 0 < ends[0] <= ends[1] < float("inf"):
-        raise InputError(f"--lr-range takes two rising numbers above 0, as 1e-4,10; got {lr_range!r}")
-    point, folder = _numbers(start, "--start"), new_run(logdir, "sweep")
+    require_count("--lr-count", lr_count, 1, _MOST_LRS)
+    least_lr, greatest_lr = _lr_range(lr_range)
+    point = _numbers(start, "--start")
+    folder = new_run(logdir, "sweep")
     with watching(folder) as callback:
         import numpy as np
 
         from torchhw import landscape
 
-        lrs = np.geomspace(ends[0], ends[1], lr_count)
         swept = landscape.sweep(
-            formula, point, steps, optimizers, lrs=lrs, tolerance=tolerance,
-            device=device, callback=callback, **_given(eps=eps),
-        )  # fmt: skip
+            formula,
+            point,
+            steps,
+            optimizers,
+            lrs=np.geomspace(least_lr, greatest_lr, lr_count),
+            tolerance=tolerance,
+            eps=eps,
+            device=device,
+            callback=callback,
+        )
     if plot:
         from torchhw.report.sweep_plot import plot_sweep
 
         plot_sweep(swept, plot)
-    result = {
+    lines = [*_sweep_lines(swept), *written_note(plot), *curves_note(folder)]
+    show(as_json, {**_sweep_json(swept), "logdir": folder}, lines)
+
+
+def _lr_range(text: str) -> tuple[float, float]:
+    match _numbers(text, "--lr-range"):
+        case (least, greatest) if 0 < least <= greatest < math.inf:
+            return least, greatest
+    raise InputError(f"--lr-range takes two rising numbers above 0, as 1e-4,10; got {text!r}")
+
+
+def _sweep_json(swept: "Sweep") -> dict[str, Any]:
+    return {
         "function": swept.surface.title,
         "best": {name: each.best for name, each in swept.maps.items()},
         "limits": {
             name: {"coefficients": each.coefficients, "measured": each.limits, "theory": each.theory}
             for name, each in swept.maps.items()
         },
-        "logdir": folder,
     }
+
+
+def _sweep_lines(swept: "Sweep") -> Iterator[str]:
+    yield f"{swept.surface.title}: steps until the gradient stays below {swept.tolerance:g} of its start"
     header = ("optimizer", "runs", "converged", "diverged", "best lr", "with", "steps")
-    title = f"{swept.surface.title}: steps until the gradient stays below {tolerance:g} of its start"
-    show(
-        as_json,
-        result,
-        [title, *table(header, _sweep_rows(swept)), *written_note(plot), *curves_note(folder)],
-    )
+    yield from table(header, _sweep_rows(swept))
 
 
 def _sweep_rows(swept: "Sweep") -> Iterator[list[object]]:
     for each in swept.maps.values():
         best = each.best
-        counts = [f"{count:,}" for count in (each.steps.size, (each.steps > 0).sum(), each.diverged.sum())]
+        converged = each.steps > 0  # the others are NaN
+        counts = [f"{count:,}" for count in (each.steps.size, converged.sum(), each.diverged.sum())]
         if best["lr"] is None:
             yield [each.label, *counts, "-", "", "-"]
         else:

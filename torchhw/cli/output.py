@@ -10,6 +10,7 @@ from typing import Any
 
 from torchhw.runtime.ranks import Ranks
 
+# Control characters other than the tab, and those that reverse the direction of text.
 _CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -19,6 +20,7 @@ def printable(text: str) -> str:
 
 
 def show(as_json: bool, result: Mapping[str, Any], lines: Iterable[str]) -> None:
+    """Print a command's result: as one JSON object, or as lines for a person."""
     if Ranks.current().is_first:
         text = json.dumps(_strict(result), allow_nan=False) if as_json else "\n".join(map(printable, lines))
         print(text, flush=True)
@@ -26,9 +28,10 @@ def show(as_json: bool, result: Mapping[str, Any], lines: Iterable[str]) -> None
 
 def _strict(value: Any) -> Any:
     """Plain JSON values, with null for NaN and infinity."""
-    if hasattr(value, "tolist"):
+    if hasattr(value, "tolist"):  # an array, a tensor or one of numpy's numbers
+        is_vector = value.ndim == 1
         value = value.tolist()
-        if isinstance(value, list) and not isinstance(value[0] if value else 0, list):
+        if is_vector:  # there may be millions of numbers, so they are spared a call each
             return [number if math.isfinite(number) else None for number in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
@@ -43,13 +46,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1
     """Aligned lines, never wrapped or cut. The first `left` columns are set to the left."""
     cells = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells)]
-    return [
-        "  ".join(
-            cell.ljust(width) if place < left else cell.rjust(width)
-            for place, (cell, width) in enumerate(zip(row, widths))
-        ).rstrip()
-        for row in cells
-    ]
+
+    def aligned(place: int, cell: str) -> str:
+        return cell.ljust(widths[place]) if place < left else cell.rjust(widths[place])
+
+    return ["  ".join(map(aligned, range(len(widths)), row)).rstrip() for row in cells]
 
 
 def encoding_note(path: Path, encoding: str) -> list[str]:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import count
 from pathlib import Path
 
 from torchhw.errors import InputError
@@ -22,8 +21,9 @@ def check_outputs(
         return
     if out and plot and out.resolve() == plot.resolve():
         raise InputError(f"--out and --plot are both {out}")
+    inputs = [read for read in reads if read and read.exists()]
     for written in filter(None, (out, plot)):
-        if written.exists() and any(read and read.exists() and written.samefile(read) for read in reads):
+        if written.exists() and any(map(written.samefile, inputs)):
             raise InputError(f"{written} is an input of this command; write to another file")
     if out:
         require_writable(out)
@@ -36,15 +36,21 @@ def new_run(logdir: Path | None, command: str) -> Path | None:
     if logdir is None or not Ranks.current().is_first:
         return None
     name = f"{command}-{time.strftime('%Y%m%d-%H%M%S')}"
-    folders = (logdir / (f"{name}-{number}" if number > 1 else name) for number in count(1))
-    require_writable(folder := next(folder for folder in folders if not folder.exists()))
+    folder, number = logdir / name, 1
+    while folder.exists():
+        number += 1
+        folder = logdir / f"{name}-{number}"
+    require_writable(folder)
     return folder
 
 
 @contextmanager
 def watching(folder: Path | None, section: str = "") -> Iterator[Callback]:
+    """A callback that moves the progress bars and, given a folder, writes curves there."""
     with ExitStack() as stack:
-        watchers: list[Callback] = [stack.enter_context(ProgressBars())] if Ranks.current().is_first else []
+        watchers: list[Callback] = []
+        if Ranks.current().is_first:
+            watchers.append(stack.enter_context(ProgressBars()))
         if folder:
             watchers.append(stack.enter_context(TensorBoardLog(folder, section)))
 

@@ -1,8 +1,9 @@
 """Optimizers on a function that you can picture: their paths, and maps of their hyperparameters."""
 
 from torchhw.landscape.formula import Formula
+from torchhw.landscape.maps import Map, Sweep
 from torchhw.landscape.surface import NAMED, Surface
-from torchhw.landscape.sweeping import Map, Sweep, sweep
+from torchhw.landscape.sweeping import sweep
 from torchhw.landscape.tracing import Path, Trace, trace
 
 __all__ = ["NAMED", "Formula", "Map", "Path", "Surface", "Sweep", "Trace", "sweep", "trace"]

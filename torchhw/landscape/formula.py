@@ -3,7 +3,7 @@
 import math
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -13,7 +13,8 @@ from torch import Tensor
 from torchhw.errors import InputError
 
 MAX_LENGTH = 10_000
-MAX_NESTING = 100
+MAX_NESTING = 100  # the parser recurses at most six calls a level, and Python allows a thousand
+_EXCERPT = 30  # characters shown on each side of a mistake
 
 _TRIGONOMETRY = ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh")
 _OTHERS = ("exp", "log", "log2", "log10", "log1p", "sqrt", "abs", "sign", "sigmoid", "relu", "erf")
@@ -31,39 +32,78 @@ PAIR_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 CONSTANTS = {"pi": math.pi, "π": math.pi, "e": math.e}
 
 _TOKEN = re.compile(
-    r"\s*(?:(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)|(?P<power>⁻?[⁰¹²³⁴-⁹]+)"
-    r"|(?P<name>[^\W\d_⁰¹²³⁴-⁹][^\W⁰¹²³⁴-⁹]*)|(?P<sign>\*\*|\S))"
+    r"""\s*(?:
+        (?P<number> (?:[0-9]+\.?[0-9]*|\.[0-9]+) (?:[eE][-+]?[0-9]+)? )
+      | (?P<power>  ⁻?[⁰¹²³⁴-⁹]+ )
+      | (?P<name>   [^\W\d_⁰¹²³⁴-⁹] [^\W⁰¹²³⁴-⁹]* )  # a letter, then a word that ends before any superscript
+      | (?P<sign>   \*\* | \S )
+    )""",
+    re.VERBOSE,
 )
 _SAME_SIGNS = {"**": "^", "−": "-", "×": "*", "·": "*", "÷": "/"}
 _SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
 _VARIABLE = re.compile(r"(\w|alpha|beta|gamma|theta|phi)_?(\d*)")
+_USUAL_FUNCTION_NAMES = ("f", "g", "h")  # x(y + 1) is a product, but f(y + 1) is meant as a call
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
 
 class Call(NamedTuple):
+    """Replace the top `arguments` values of the stack with `function` of them."""
+
     function: Callable[..., Tensor]
     arguments: int
 
 
+Instruction = Call | Tensor | str  # a call, a constant to push, or the name of a variable to push
+
+
 @dataclass(frozen=True)
 class Formula:
+    """A typed formula as a function of tensors, which autograd can differentiate.
+
+    Make one with `Formula.parse`, and call it with one tensor for each variable.
+
+    Attributes:
+        variables: The variables' names, in the order in which a call takes them.
+        postfix: The operations, each after its operands: `2x + y` is 2, x, multiply, y, add.
+
+    Example:
+        >>> import torch
+        >>> from torchhw.landscape import Formula
+        >>> bowl = Formula.parse("y^2 + 50x^2")
+        >>> bowl.variables
+        ('x', 'y')
+        >>> bowl(torch.tensor(1.0), torch.tensor(2.0)).item()
+        54.0
+    """
+
     variables: tuple[str, ...]
-    postfix: tuple[Call | Tensor | str, ...]  # calls, constants and variables
+    postfix: tuple[Instruction, ...]
 
     @classmethod
     def parse(cls, text: str) -> "Formula":
-        """Variables are in alphabetical order, with x2 before x10."""
+        """Read a formula. The text is never executed.
+
+        Args:
+            text: Numbers, variables such as `x` or `w12`, `+ - * / ^`, brackets, and functions such as
+                `sin` or `max`. A product needs no sign, as in `50x^2`.
+
+        Returns:
+            The formula. Its variables are in alphabetical order, with x2 before x10.
+
+        Raises:
+            InputError: The text is not a formula, has no variable, or is too long or too deeply nested.
+        """
         if len(text) > MAX_LENGTH:
             raise InputError(f"the formula has {len(text):,} characters; the limit is {MAX_LENGTH:,}")
         postfix = _Parser(text).parse()
         names = {item for item in postfix if isinstance(item, str)}
         if not names:
             raise InputError(f"the formula {text!r} has no variable")
-        return cls(
-            tuple(sorted(names, key=lambda name: (name.rstrip("0123456789"), len(name), name))), postfix
-        )
+        return cls(tuple(sorted(names, key=_by_letters_then_number)), postfix)
 
     def __call__(self, *coordinates: Tensor) -> Tensor:
+        """The formula's value, element by element, given a tensor for each of `variables`."""
         values = dict(zip(self.variables, coordinates))
         stack: list[Tensor] = []
         for item in self.postfix:
@@ -74,36 +114,50 @@ class Formula:
         return stack[0]
 
 
+def _by_letters_then_number(name: str) -> tuple[str, int, str]:
+    return name.rstrip("0123456789"), len(name), name  # the number with fewer digits is the smaller
+
+
 class _Token(NamedTuple):
     kind: str
     text: str
     position: int
 
 
+def _tokens(text: str) -> Iterator[_Token]:
+    for match in _TOKEN.finditer(text.rstrip()):
+        kind = str(match.lastgroup)
+        yield _Token(kind, _SAME_SIGNS.get(match[kind], match[kind]), match.start(kind))
+    yield _Token("end", "", len(text))
+
+
 class _Parser:
-    """Recursive descent. A product may be written without its sign, as in `50x^2` or `2(x + 1)`."""
+    """Recursive descent, with a method for each line of the grammar:
+
+    sum     = product, then any number of: + or -, product
+    product = signed, then any number of: * or / or no sign at all, signed
+    signed  = + or -, signed;  or atom, perhaps with a superscript or with ^ signed
+    atom    = ( sum );  or a number;  or a name, with its arguments if it is a function's
+    """
 
     def __init__(self, text: str) -> None:
-        self.text, self.depth = text, 0
-        self.postfix: list[Call | Tensor | str] = []
-        found = ((match.lastgroup or "", match) for match in _TOKEN.finditer(text.rstrip()))
-        tokens = [
-            _Token(kind, _SAME_SIGNS.get(match[kind], match[kind]), match.start(kind))
-            for kind, match in found
-        ]
-        self.tokens = [_Token("end", "", len(text)), *reversed(tokens)]
+        self.text = text
+        self.depth = 0
+        self.postfix: list[Instruction] = []
+        self.tokens = list(_tokens(text))[::-1]  # so that pop() takes the next
 
     @property
     def next(self) -> _Token:
         return self.tokens[-1]
 
     def take(self, *signs: str) -> str | None:
+        """Pass and return the next token, if it is one of `signs`."""
         return self.tokens.pop().text if self.next.text in signs else None
 
     def fail(self, problem: str, token: _Token | None = None) -> NoReturn:
         position = (token or self.next).position
-        start = max(0, position - 30)
-        excerpt = re.sub(r"\s", " ", self.text[start : position + 30])
+        start = max(0, position - _EXCERPT)
+        excerpt = re.sub(r"\s", " ", self.text[start : position + _EXCERPT])
         raise InputError(
             f"{problem} at character {position + 1} of the formula\n"
             f"  {excerpt}\n  {' ' * (position - start)}^"
@@ -113,13 +167,14 @@ class _Parser:
         if not self.take(sign):
             self.fail(f"syntax error: expected {sign!r}")
 
-    def parse(self) -> tuple[Call | Tensor | str, ...]:
+    def parse(self) -> tuple[Instruction, ...]:
         self.sum()
         if self.next.kind != "end":
             self.fail(f"syntax error: unexpected {self.next.text!r}")
         return tuple(self.postfix)
 
     def emit(self, function: Callable[..., Any], arguments: int) -> None:
+        """Apply `function` to the last values parsed: now if they are constants, or else at each call."""
         operands: Sequence[Any] = self.postfix[-arguments:]
         if all(isinstance(operand, Tensor) for operand in operands):
             self.postfix[-arguments:] = [function(*operands)]
@@ -130,7 +185,8 @@ class _Parser:
             self.postfix.append(Call(function, arguments))
 
     def constant(self, value: float) -> None:
-        self.postfix.append(torch.tensor(value, dtype=torch.float64))
+        # A single number on the CPU mixes with tensors of any device.
+        self.postfix.append(torch.tensor(value, dtype=torch.float64, device="cpu"))
 
     def sum(self) -> None:
         self.product()
@@ -140,9 +196,13 @@ class _Parser:
 
     def product(self) -> None:
         self.signed()
-        while (sign := self.take("*", "/")) or self.next.kind == "name" or self.next.text == "(":
+        while sign := self.take("*", "/") or self.unwritten_times():
             self.signed()
-            self.emit(_ARITHMETIC[sign or "*"], 2)
+            self.emit(_ARITHMETIC[sign], 2)
+
+    def unwritten_times(self) -> str | None:
+        """The sign that is left out of `50x` and `2(x + 1)`."""
+        return "*" if self.next.kind == "name" or self.next.text == "(" else None
 
     def signed(self) -> None:
         self.depth += 1
@@ -175,24 +235,28 @@ class _Parser:
 
     def name(self, token: _Token) -> None:
         name = token.text.lower()
-        if function := FUNCTIONS.get(name) or PAIR_FUNCTIONS.get(name):
-            self.expect("(")
-            self.sum()
-            if name in PAIR_FUNCTIONS:
-                self.expect(",")
-                self.sum()
-            self.expect(")")
-            self.emit(function, 1 + (name in PAIR_FUNCTIONS))
+        before_bracket = self.next.text == "("
+        meant_as_call = before_bracket and name in _USUAL_FUNCTION_NAMES
+        if name in FUNCTIONS:
+            self.call(FUNCTIONS[name], arguments=1)
+        elif name in PAIR_FUNCTIONS:
+            self.call(PAIR_FUNCTIONS[name], arguments=2)
         elif token.text in CONSTANTS:
             self.constant(CONSTANTS[token.text])
-        elif _VARIABLE.fullmatch(token.text) and not (name in "fgh" and self.next.text == "("):
+        elif _VARIABLE.fullmatch(token.text) and not meant_as_call:
             self.postfix.append(token.text)
-        elif self.next.text == "(":
-            self.fail(
-                f"unknown function {token.text!r} (known: {', '.join([*FUNCTIONS, *PAIR_FUNCTIONS])})", token
-            )
+        elif before_bracket:
+            known = ", ".join([*FUNCTIONS, *PAIR_FUNCTIONS])
+            self.fail(f"unknown function {token.text!r} (known: {known})", token)
         else:
-            self.fail(
-                f"unknown name {token.text!r} (a variable is one letter and any digits; a product is x*y)",
-                token,
-            )
+            hint = "a variable is one letter and any digits; a product is x*y"
+            self.fail(f"unknown name {token.text!r} ({hint})", token)
+
+    def call(self, function: Callable[..., Tensor], arguments: int) -> None:
+        self.expect("(")
+        self.sum()
+        for _ in range(arguments - 1):
+            self.expect(",")
+            self.sum()
+        self.expect(")")
+        self.emit(function, arguments)

@@ -4,68 +4,140 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchhw.errors import InputError
 from torchhw.landscape.formula import Formula
+from torchhw.runtime.device_choice import resolve_device
 
 Function = str | Callable[..., Tensor]
+OnPoints = Callable[[Tensor], Tensor]  # from points, as (variable, point), to their values
 
-# name: (formula, start, a step size at which the five optimizers can be told apart)
+
+class Preset(NamedTuple):
+    formula: str
+    start: tuple[float, ...] | None = None  # by default all ones
+    lr: float = 0.1  # a step size at which the five optimizers can be told apart
+
+
 NAMED = {
-    "bowl": ("50x^2 + y^2", (1.0, 1.0), 0.1),
-    "rosenbrock": ("(1 - x)^2 + 100(y - x^2)^2", (-1.2, 1.0), 0.001),
-    "saddle": ("x^2 - y^2", (1.0, 0.01), 0.05),
-    "himmelblau": ("(x^2 + y - 11)^2 + (x + y^2 - 7)^2", (0.0, 0.0), 0.01),
+    "bowl": Preset("50x^2 + y^2", start=(1.0, 1.0), lr=0.1),
+    "rosenbrock": Preset("(1 - x)^2 + 100(y - x^2)^2", start=(-1.2, 1.0), lr=0.001),
+    "saddle": Preset("x^2 - y^2", start=(1.0, 0.01), lr=0.05),
+    "himmelblau": Preset("(x^2 + y - 11)^2 + (x + y^2 - 7)^2", start=(0.0, 0.0), lr=0.01),
 }
+
+_CPU = torch.device("cpu")
+_MOST_PROBED_VARIABLES = 200  # the Hessian costs a gradient for each
+_PROBES = 64  # random moves, at which a quadratic's gradient must be what its Hessian predicts
+_PROBE_SIZES = (-2, 4)  # as powers of ten: a bend shows only in a move that reaches it
+_GRADIENT_ROUNDING = 1e-8  # relative errors up to these are float64's, not the function's
+_EIGENVALUE_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
 class Surface:
+    """A function to minimise, and where to start. Make one with `Surface.of`.
+
+    Its methods take many points at once, as a matrix with a row for each variable and a column for each
+    point.
+
+    Attributes:
+        title: The formula, or the Python function's name.
+        variables: The variables' names.
+        start: The first point of every run.
+        lr: The step size that `trace` takes if it is given none.
+        function: From a matrix of points to the vector of their values.
+        device: Where the function is evaluated.
+
+    Example:
+        >>> from torchhw.landscape import Surface
+        >>> bowl = Surface.of("bowl")
+        >>> bowl.title, bowl.start
+        ('50x^2 + y^2', (1.0, 1.0))
+        >>> bowl.curvatures()
+        (2.0, 100.0)
+    """
+
     title: str
     variables: tuple[str, ...]
     start: tuple[float, ...]
     lr: float
-    function: Callable[[Tensor], Tensor]  # from points, as (variable, point), to their values
+    function: OnPoints
+    device: torch.device = _CPU
 
     @classmethod
-    def of(cls, function: Function, start: Sequence[float] | None = None) -> "Surface":
-        """A Python function takes one tensor for each variable, or one vector of them all."""
-        usual_start, lr = None, 0.1
+    def of(
+        cls, function: Function, start: Sequence[float] | None = None, device: str | torch.device = "cpu"
+    ) -> "Surface":
+        """Prepare a function, and check that a descent can start on it.
+
+        Args:
+            function: A name in `NAMED`, a formula, or a Python function that returns one number as a tensor.
+                It takes one tensor for each variable, or one vector of them all.
+            start: A number for each variable. By default a named function's own start, or else all ones.
+            device: Where the function is evaluated. Any tensors that it holds must be there.
+
+        Returns:
+            The surface.
+
+        Raises:
+            InputError: The formula cannot be read, the start has the wrong length, the function or its
+                gradient is not finite there, or the device is absent.
+        """
         if isinstance(function, str):
-            title, usual_start, lr = NAMED.get(function.strip().lower(), (function.strip(), None, lr))
-            try:
-                formula = Formula.parse(title)
-            except InputError as error:
-                if title.isalpha():
-                    raise InputError(
-                        f"unknown name {title!r}; give a formula, or one of {', '.join(NAMED)}"
-                    ) from error
-                raise
-            variables, on_points = formula.variables, lambda points: formula(*points.unbind())
+            preset = NAMED.get(function.strip().lower(), Preset(function.strip()))
+            variables, on_points = _typed_function(preset.formula)
         else:
-            title = getattr(function, "__name__", "f").strip("<>")
+            preset = Preset(getattr(function, "__name__", "f").strip("<>"))
             variables, on_points = _python_function(function, start)
-        point = tuple(map(float, (usual_start or [1.0] * len(variables)) if start is None else start))
-        if len(point) != len(variables):
-            raise InputError(
-                f"the start has {len(point)} coordinates, but the function has {len(variables)} "
-                f"variables: {', '.join(variables)}"
-            )
-        surface = cls(title, variables, point, lr, on_points)
-        value, gradient = surface.value_and_gradient(surface.starts(1))
-        if not (all(map(math.isfinite, point)) and value.isfinite().all() and gradient.isfinite().all()):
-            raise InputError(
-                f"the function or its gradient is not finite at the start {point}; choose another"
-            )
+        if start is None:
+            start = preset.start or [1.0] * len(variables)
+        point = tuple(map(float, start))
+        surface = cls(preset.formula, variables, point, preset.lr, on_points, resolve_device(device))
+        surface._check_start()
         return surface
 
-    def starts(self, count: int, device: torch.device | None = None) -> Tensor:
-        return torch.tensor(self.start, dtype=torch.float64, device=device)[:, None].repeat(1, count)
+    def _check_start(self) -> None:
+        if len(self.start) != len(self.variables):
+            raise InputError(
+                f"the start has {len(self.start)} coordinates, but the function has {len(self.variables)} "
+                f"variables: {', '.join(self.variables)}"
+            )
+        value, gradient = self.value_and_gradient(self.starts(1))
+        if not (all(map(math.isfinite, self.start)) and value.isfinite().all() and gradient.isfinite().all()):
+            raise InputError(
+                f"the function or its gradient is not finite at the start {self.start}; choose another"
+            )
+
+    def starts(self, count: int) -> Tensor:
+        """Copies of the start, one for each run.
+
+        Args:
+            count: How many.
+
+        Returns:
+            A float64 matrix of (variable, copy), on the surface's device.
+        """
+        start = torch.tensor(self.start, dtype=torch.float64, device=_CPU).to(self.device)
+        return start[:, None].repeat(1, count)
 
     def value_and_gradient(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """f and ∇f at each point, by autograd.
+
+        Args:
+            points: A matrix of (variable, point), on the surface's device.
+
+        Returns:
+            The values as a vector, and the gradients in the shape of `points`.
+
+        Raises:
+            InputError: The function's value does not come from its arguments by torch's operations.
+        """
         with torch.enable_grad():
             points = points.detach().requires_grad_()
             values = self.function(points)
@@ -73,36 +145,87 @@ class Surface:
                 raise InputError(
                     "the function has no gradient: build its value from its arguments with torch"
                 )
+            # Each value depends on its own point alone, so the sum's gradient holds all of theirs.
             (gradients,) = torch.autograd.grad(values.sum(), points)
         return values.detach(), gradients
 
+    def heights(self, points: np.ndarray) -> np.ndarray:
+        """f at each point, for a picture: arrays in and out, whatever the device.
+
+        Args:
+            points: A float64 array of (variable, point).
+
+        Returns:
+            The values as a vector.
+        """
+        with torch.no_grad():
+            return self.function(torch.from_numpy(points).to(self.device)).cpu().numpy()
+
     def curvatures(self) -> tuple[float, float] | None:
-        """The least and greatest curvature, μ and L, if the function is a convex quadratic."""
-        start = self.starts(1)
-        if len(start) > 200:
-            return None
-        probes = torch.randn(len(start), 64, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-        moves = torch.column_stack(
-            [torch.eye(len(start)), probes * torch.logspace(-2, 4, 64) * (1 + start.abs())]
-        )
-        changes = self.value_and_gradient(start + moves)[1] - self.value_and_gradient(start)[1]
-        hessian = changes[:, : len(start)]
-        if not ((changes - hessian @ moves).norm(dim=0) <= 1e-8 * hessian.norm() * moves.norm(dim=0)).all():
+        """The Hessian's least and greatest eigenvalue, μ and L, if the function is a convex quadratic.
+
+        GD converges on such a function when lr < 2 / L.
+
+        Returns:
+            (μ, L), or None for any other function and for one of more than 200 variables.
+        """
+        hessian = self._constant_hessian()
+        if hessian is None:
             return None
         least, greatest = map(float, torch.linalg.eigvalsh(hessian).aminmax())
-        return (max(least, 0.0), greatest) if greatest > 0 and least >= -1e-9 * greatest else None
+        is_convex = greatest > 0 and least >= -_EIGENVALUE_ROUNDING * greatest
+        return (max(least, 0.0), greatest) if is_convex else None
+
+    def _constant_hessian(self) -> Tensor | None:
+        """H, on the CPU, if ∇f(start + d) − ∇f(start) = H d for moves d of every size."""
+        size = len(self.start)
+        if size > _MOST_PROBED_VARIABLES:
+            return None
+        start = self.starts(1)
+        unit_moves = torch.eye(size, dtype=torch.float64, device=_CPU)
+        moves = torch.column_stack([unit_moves, _random_moves(start.cpu())])
+        _, before = self.value_and_gradient(start)
+        _, after = self.value_and_gradient(start + moves.to(self.device))
+        changes = (after - before).cpu()
+        hessian = changes[:, :size]  # a unit move along a variable changes the gradient by H's column
+        errors = (changes - hessian @ moves).norm(dim=0)
+        is_quadratic = (errors <= _GRADIENT_ROUNDING * hessian.norm() * moves.norm(dim=0)).all()
+        return hessian if is_quadratic else None
+
+
+def _random_moves(start: Tensor) -> Tensor:
+    """The same moves each time, from far smaller than the start to far larger."""
+    random = torch.Generator(_CPU).manual_seed(0)
+    directions = torch.randn(len(start), _PROBES, generator=random, dtype=torch.float64, device=_CPU)
+    return directions * torch.logspace(*_PROBE_SIZES, _PROBES, device=_CPU) * (1 + start.abs())
+
+
+def _typed_function(text: str) -> tuple[tuple[str, ...], OnPoints]:
+    """A formula's variables, and the formula on many points at once."""
+    try:
+        formula = Formula.parse(text)
+    except InputError as error:
+        if text.isalpha():
+            raise InputError(
+                f"unknown name {text!r}; give a formula, or one of {', '.join(NAMED)}"
+            ) from error
+        raise
+    return formula.variables, lambda points: formula(*points.unbind())
 
 
 def _python_function(
     function: Callable[..., Tensor], start: Sequence[float] | None
-) -> tuple[tuple[str, ...], Callable[[Tensor], Tensor]]:
+) -> tuple[tuple[str, ...], OnPoints]:
+    """The variables of a function of one point, and the function on many points at once."""
     arguments = inspect.signature(function).parameters.values()
-    names = tuple(each.name for each in arguments if each.default is each.empty)
-    numbered = len(names) == 1 and start is not None and len(start) > 1
-    starred = any(each.kind is each.VAR_POSITIONAL for each in arguments)
+    variables = tuple(each.name for each in arguments if each.default is each.empty)
+    takes_vector = False
+    if len(variables) == 1 and start is not None and len(start) > 1:  # as in f(p) or f(*p): p1, p2, …
+        variables = tuple(f"{variables[0]}{number}" for number in range(1, len(start) + 1))
+        takes_vector = all(each.kind is not each.VAR_POSITIONAL for each in arguments)
 
     def at(point: Tensor) -> Tensor:
-        value = function(point) if numbered and not starred else function(*point)
+        value = function(point) if takes_vector else function(*point)
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise InputError("the function must return one number, as a tensor")
         return value.reshape(())
@@ -115,4 +238,4 @@ def _python_function(
                 pass  # it branches on a value, so it has to see the points one by one
         return torch.stack([at(point) for point in points.T])
 
-    return (tuple(f"{names[0]}{i + 1}" for i in range(len(start or ()))) if numbered else names), on_points
+    return variables, on_points

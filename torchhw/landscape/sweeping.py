@@ -1,65 +1,46 @@
 """Thousands of hyperparameter settings at once: each is a column of one tensor, under the same rule."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torchhw.errors import InputError, require_count
-from torchhw.landscape.stepping import Optimizers, apply_rule, blown_up, chosen
+from torchhw.landscape.maps import Map, Sweep
+from torchhw.landscape.stepping import (
+    MAX_COORDINATES,
+    MAX_STEPS,
+    STEPS_PER_READ,
+    Choice,
+    Optimizers,
+    apply_rule,
+    blown_up,
+    chosen,
+    given,
+    read_back,
+)
 from torchhw.landscape.surface import Function, Surface
-from torchhw.landscape.tracing import MAX_STEPS
 from torchhw.optim import GD, Momentum, RuleOptimizer
 from torchhw.optim.engine.recording import signature_of
 from torchhw.optim.optimizers import settings_of
 from torchhw.progress import Callback, Progress, silent
-from torchhw.runtime.device_choice import resolve_device
 
-MAX_NUMBERS = 50_000_000  # runs × variables
-_COEFFICIENTS = ("momentum", "gamma", "betas")  # the second axis: a rule's first of these; of betas, b1
+_USUAL_LRS = np.geomspace(1e-4, 10, 501)  # a hundred to each power of ten
+_USUAL_COEFFICIENTS = np.arange(20) / 20  # 0, 0.05, …, 0.95
+# A map's rows vary the first of these hyperparameters that the rule has, under the name on the right.
+_COEFFICIENT_NAMES = {"momentum": "momentum", "gamma": "gamma", "betas": "b1"}
+
+_STEPS_PER_REPORT = 10
+_CALM_STEPS = 10  # a run that swings through the minimum on its last steps has not settled there
+_PEAK_GROWTH = 1.5  # adaptive rules circle a minimum for ever, so only peaks that keep growing are divergence
 
 
-@dataclass(frozen=True)
-class Map:
-    """One optimizer's results, as (coefficient, step size). A rule without a coefficient has one row."""
-
-    label: str
+class _Grid(NamedTuple):
     lrs: np.ndarray
-    coefficient: str | None
     coefficients: np.ndarray
-    steps: np.ndarray  # until the gradient is small for good; NaN if it never is
-    diverged: np.ndarray
-    residuals: np.ndarray  # the last gradient's norm over the first's
-    theory: np.ndarray | None  # on a quadratic, each row's limit of the step size
-
-    @property
-    def best(self) -> dict[str, float | None]:
-        """The setting with the fewest steps; of equals, the one that ends lowest. None if none converged."""
-        names = ["lr", *([self.coefficient] if self.coefficient else []), "steps"]
-        if np.isnan(self.steps).all():
-            return dict.fromkeys(names)
-        row, column = np.unravel_index(
-            np.lexsort((self.residuals.ravel(), self.steps.ravel()))[0], self.steps.shape
-        )
-        coefficient = [float(self.coefficients[row])] if self.coefficient else []
-        return dict(zip(names, [float(self.lrs[column]), *coefficient, int(self.steps[row, column])]))
-
-    @property
-    def limits(self) -> np.ndarray:
-        """Each row's last step size before the first that diverges; NaN if the grid does not show one."""
-        first = self.diverged.argmax(axis=1)
-        return np.where(first > 0, self.lrs[first - 1], np.nan)
-
-
-@dataclass(frozen=True)
-class Sweep:
-    surface: Surface
-    steps: int
-    tolerance: float
-    maps: dict[str, Map]
 
 
 def sweep(
@@ -71,78 +52,198 @@ def sweep(
     lrs: Sequence[float] | np.ndarray | None = None,
     coefficients: Sequence[float] | np.ndarray | None = None,
     tolerance: float = 1e-4,
+    momentum: float | None = None,
+    gamma: float | None = None,
+    betas: Sequence[float] | None = None,
+    eps: float | None = None,
     device: str | torch.device = "cpu",
     callback: Callback = silent,
-    **options: Any,
+    **hyperparameters: Any,
 ) -> Sweep:
-    """Run every pair of a step size and a coefficient (momentum, gamma or b1).
+    """Run every pair of a step size and a coefficient, and find which converge, and how fast.
 
-    A run has converged once its gradient's norm stays below `tolerance` times the first. It has diverged
-    if it has blown up, or if its value is above the start and its peaks still grow.
+    A rule's coefficient is the first that it has of `momentum`, `gamma` and `betas[0]`.
+    A run has converged from the step after which ‖∇f(x)‖ ≤ tolerance · ‖∇f(start)‖ holds to the end. It has
+    diverged if it has blown up, or if its value is above the start's and its peaks still grow.
+
+    Args:
+        function: A name, a formula or a Python function, as for `trace`.
+        start: A number for each variable. By default a named function's own start, or else all ones.
+        steps: How many steps every run takes.
+        optimizers: A name, a subclass of `RuleOptimizer`, or a list of these. By default all five.
+        lrs: The step sizes. By default 501, from 1e-4 to 10 on a log scale.
+        coefficients: The coefficient's values. By default 0, 0.05, …, 0.95.
+        tolerance: The share of the first gradient's norm below which a gradient counts as small.
+        momentum: Has no effect beyond its range check: `coefficients` take its place.
+        gamma: For a rule that has `momentum` too. In any other, `coefficients` take its place.
+        betas: Adam's two coefficients. `coefficients` take the first's place; the second is by default 0.999.
+        eps: The eps of AdaGrad, RMSProp and Adam; by default 1e-8.
+        device: Where to compute. Any tensors that `function` holds must be there.
+        callback: Is given, for every tenth step, the share of the runs whose gradient is small.
+        **hyperparameters: Any others that a rule of your own takes.
+
+    Returns:
+        A `Sweep`, whose `maps[name]` is an optimizer's `Map`.
+
+    Raises:
+        InputError: The function cannot be read, its gradient at the start is 0 or not finite, a setting is
+            out of range, or no chosen optimizer takes one of the hyperparameters.
+
+    Example:
+        >>> from torchhw.landscape import sweep
+        >>> swept = sweep("bowl", steps=200, optimizers="momentum", lrs=[0.01, 0.03], coefficients=[0, 0.6])
+        >>> swept.maps["momentum"].diverged.tolist()
+        [[False, True], [False, False]]
     """
-    surface, place = Surface.of(function, start), resolve_device(device)
+    surface = Surface.of(function, start, device)
     require_count("steps", steps, 1, MAX_STEPS)
     if not 0 < tolerance < 1:
         raise InputError(f"tolerance must be above 0 and below 1; got {tolerance}")
-    rates = np.unique(np.geomspace(1e-4, 10, 501) if lrs is None else np.asarray(lrs, float))
-    fractions = np.unique(np.arange(20) / 20 if coefficients is None else np.asarray(coefficients, float))
-    if not (len(rates) and 0 < rates[0] <= rates[-1] < math.inf):
+    grid = _Grid(_axis(lrs, _USUAL_LRS), _axis(coefficients, _USUAL_COEFFICIENTS))
+    _check_runs(surface, grid)
+    hyperparameters = given(momentum=momentum, gamma=gamma, betas=betas, eps=eps) | hyperparameters
+    maps = {
+        name: _map(surface, choice, grid, steps, tolerance, name, callback)
+        for name, choice in chosen(optimizers, hyperparameters).items()
+    }
+    return Sweep(surface, steps, tolerance, maps)
+
+
+def _axis(values: Sequence[float] | np.ndarray | None, default: np.ndarray) -> np.ndarray:
+    """Distinct values, rising."""
+    return np.unique(default if values is None else np.asarray(values, float))
+
+
+def _check_runs(surface: Surface, grid: _Grid) -> None:
+    lrs, coefficients = grid
+    if not (len(lrs) and 0 < lrs[0] <= lrs[-1] < math.inf):
         raise InputError("the step sizes must be finite and above 0")
-    if not (len(fractions) and 0 <= fractions[0] <= fractions[-1] < 1):
+    if not (len(coefficients) and 0 <= coefficients[0] <= coefficients[-1] < 1):
         raise InputError("the coefficients must be at least 0 and below 1")
-    if (numbers := len(rates) * len(fractions) * len(surface.start)) > MAX_NUMBERS:
-        raise InputError(f"the runs hold {numbers:,} coordinates; the limit is {MAX_NUMBERS:,}")
-    if not surface.value_and_gradient(surface.starts(1))[1].any():
+    coordinates = len(lrs) * len(coefficients) * len(surface.start)
+    if coordinates > MAX_COORDINATES:
+        raise InputError(f"the runs hold {coordinates:,} coordinates; the limit is {MAX_COORDINATES:,}")
+    _, gradient = surface.value_and_gradient(surface.starts(1))
+    if not gradient.any():
         raise InputError(
             f"the gradient is 0 at the start {surface.start}, so no run would move; choose another"
         )
 
-    curvatures, maps = surface.curvatures(), {}
-    for name, (kind, own) in chosen(optimizers, options).items():
-        settings = settings_of(kind, 0.0, own)
-        varied = next((x for x in _COEFFICIENTS if x in signature_of(kind.rule).hyperparameters), None)
-        rows = fractions if varied else np.zeros(1)
-        lr, coefficient = (torch.from_numpy(axis.flatten()).to(place) for axis in np.meshgrid(rates, rows))
-        settings["lr"] = lr
-        if varied:
-            settings[varied] = (coefficient, *settings[varied][1:]) if varied == "betas" else coefficient
-        results = _race(surface, kind, settings, steps, tolerance, name, callback)
-        theory = 2 * (1 + rows) / curvatures[1] if curvatures and kind in (GD, Momentum) else None
-        settled, diverged, residuals = (result.reshape(len(rows), -1).cpu().numpy() for result in results)
-        label = "b1" if varied == "betas" else varied
-        maps[name] = Map(kind.__name__, rates, label, rows, settled, diverged, residuals, theory)
-    return Sweep(surface, steps, tolerance, maps)
+
+def _map(
+    surface: Surface, choice: Choice, grid: _Grid, steps: int, tolerance: float, name: str, callback: Callback
+) -> Map:
+    takes = signature_of(choice.kind.rule).hyperparameters
+    varied = next((each for each in _COEFFICIENT_NAMES if each in takes), None)
+    if varied is None:
+        grid = grid._replace(coefficients=np.zeros(1))
+    race = _Race(surface, choice.kind, _settings(choice, varied, grid, surface.device), steps, tolerance)
+
+    reported = [*range(_STEPS_PER_REPORT, steps, _STEPS_PER_REPORT), steps]
+    shares = read_back(race.shares_converged(reported), STEPS_PER_READ // _STEPS_PER_REPORT)
+    for step, share in zip(reported, shares):
+        callback(Progress(name, step, steps, {"share converged": float(share)}))
+
+    def as_matrix(by_run: Tensor) -> np.ndarray:
+        return by_run.reshape(len(grid.coefficients), len(grid.lrs)).cpu().numpy()
+
+    return Map(
+        label=choice.kind.__name__,
+        lrs=grid.lrs,
+        coefficient=_COEFFICIENT_NAMES[varied] if varied else None,
+        coefficients=grid.coefficients,
+        steps=as_matrix(race.steps_to_converge()),
+        diverged=as_matrix(race.diverged()),
+        residuals=as_matrix(race.residuals()),
+        theory=_limits_in_theory(surface, choice.kind, grid.coefficients),
+    )
 
 
-def _race(
-    surface: Surface,
-    kind: type[RuleOptimizer],
-    settings: Mapping[str, Any],
-    steps: int,
-    tolerance: float,
-    name: str,
-    callback: Callback,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    x = surface.starts(len(settings["lr"]), settings["lr"].device)
-    states = [torch.zeros_like(x) for _ in signature_of(kind.rule).states]
-    values, gradients = surface.value_and_gradient(x)
-    first_value, first_gradient = values[0], gradients[:, 0]
-    small = tolerance**2 * first_gradient.square().sum()
-    last_large = torch.zeros_like(values)
-    peaks = [values.clone(), values.clone()]  # of the third and of the last quarter of the run
-    for k in range(1, steps + 1):
-        x, states = apply_rule(kind, x, gradients, states, k, settings)
-        values, gradients = surface.value_and_gradient(x)
-        squares = (gradients * gradients).sum(0)
-        last_large.masked_fill_(squares > small, k)
-        if 2 * k > steps:
-            peak = peaks[4 * k > 3 * steps]
-            torch.maximum(peak, values, out=peak)
-        if k % 10 == 0 or k == steps:
-            callback(Progress(name, k, steps, {"share converged": float((squares <= small).double().mean())}))
-    # Adaptive rules circle a minimum for ever; only peaks that keep growing are divergence.
-    growing = (peaks[1] - first_value > 1.5 * (peaks[0] - first_value)) & (values > first_value)
-    diverged = blown_up(values, first_value, first_gradient) | squares.isnan() | growing
-    # A run that swings through the minimum on its last steps has not settled there.
-    converged = (last_large < steps - min(10, steps // 10)) & ~diverged & (values <= first_value)
-    return torch.where(converged, last_large + 1, torch.nan), diverged, (squares / small).sqrt() * tolerance
+def _settings(choice: Choice, varied: str | None, grid: _Grid, device: torch.device) -> dict[str, Any]:
+    """The rule's hyperparameters, in which the step size and the coefficient have a value for each run."""
+    settings = settings_of(choice.kind, 0.0, choice.hyperparameters)
+    axes = np.meshgrid(grid.lrs, grid.coefficients)
+    lr, coefficient = (torch.from_numpy(axis.flatten()).to(device) for axis in axes)
+    settings["lr"] = lr
+    if varied == "betas":
+        _, *other_betas = settings["betas"]
+        settings["betas"] = (coefficient, *other_betas)
+    elif varied:
+        settings[varied] = coefficient
+    return settings
+
+
+def _limits_in_theory(surface: Surface, kind: type[RuleOptimizer], momenta: np.ndarray) -> np.ndarray | None:
+    """On a convex quadratic, Momentum converges when lr < 2 (1 + momentum) / L. GD has a momentum of 0."""
+    curvatures = surface.curvatures() if kind in (GD, Momentum) else None
+    if curvatures is None:
+        return None
+    _, greatest = curvatures
+    return np.asarray(2 * (1 + momenta) / greatest)
+
+
+class _Race:
+    """All of one rule's runs side by side, with the little of their past that the verdicts need.
+
+    The points, gradients and states are (variable, run). Nothing here waits for the device.
+    """
+
+    def __init__(
+        self,
+        surface: Surface,
+        kind: type[RuleOptimizer],
+        settings: Mapping[str, Any],
+        steps: int,
+        tolerance: float,
+    ) -> None:
+        self.surface, self.kind, self.settings = surface, kind, settings
+        self.steps, self.tolerance = steps, tolerance
+        self.taken = 0
+        self.points = surface.starts(len(settings["lr"]))
+        self.states = [torch.zeros_like(self.points) for _ in signature_of(kind.rule).states]
+        self.evaluate()
+        self.first_value, self.first_gradient = self.values[0], self.gradients[:, 0]
+        self.small_square = tolerance**2 * self.first_gradient.square().sum()
+        self.last_large_step = torch.zeros_like(self.values)
+        self.third_quarter_peak = self.values.clone()
+        self.last_quarter_peak = self.values.clone()
+
+    def evaluate(self) -> None:
+        self.values, self.gradients = self.surface.value_and_gradient(self.points)
+        self.squared_norms = (self.gradients * self.gradients).sum(0)
+
+    def step(self) -> None:
+        self.taken = k = self.taken + 1
+        self.points, self.states = apply_rule(
+            self.kind, self.points, self.gradients, self.states, k, self.settings
+        )
+        self.evaluate()
+        self.last_large_step.masked_fill_(self.squared_norms > self.small_square, k)
+        if k > 0.75 * self.steps:
+            torch.maximum(self.last_quarter_peak, self.values, out=self.last_quarter_peak)
+        elif k > 0.5 * self.steps:
+            torch.maximum(self.third_quarter_peak, self.values, out=self.third_quarter_peak)
+
+    def shares_converged(self, stops: Sequence[int]) -> Iterator[Tensor]:
+        """Step on to each of `stops`, and there yield the share of the runs whose gradient is small."""
+        for stop in stops:
+            while self.taken < stop:
+                self.step()
+            yield (self.squared_norms <= self.small_square).double().mean()
+
+    def diverged(self) -> Tensor:
+        earlier_rise = self.third_quarter_peak - self.first_value
+        later_rise = self.last_quarter_peak - self.first_value
+        growing = (later_rise > _PEAK_GROWTH * earlier_rise) & (self.values > self.first_value)
+        exploded = blown_up(self.values, self.first_value, self.first_gradient)
+        return exploded | self.squared_norms.isnan() | growing
+
+    def steps_to_converge(self) -> Tensor:
+        """NaN for a run that has not converged."""
+        calm_steps = min(_CALM_STEPS, self.steps // 10)  # at most a tenth of a short run
+        settled = self.last_large_step < self.steps - calm_steps
+        descended = self.values <= self.first_value  # a plateau above the start is flat too
+        return torch.where(settled & descended & ~self.diverged(), self.last_large_step + 1, torch.nan)
+
+    def residuals(self) -> Tensor:
+        return (self.squared_norms / self.small_square).sqrt() * self.tolerance

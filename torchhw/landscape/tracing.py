@@ -1,41 +1,86 @@
 """Each optimizer's path on a function, with all that goes into every step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torchhw.errors import require_count
-from torchhw.landscape.stepping import Optimizers, apply_rule, blown_up, chosen
+from torchhw.landscape.stepping import (
+    MAX_COORDINATES,
+    MAX_STEPS,
+    STEPS_PER_READ,
+    Optimizers,
+    apply_rule,
+    blown_up,
+    chosen,
+    given,
+    read_back,
+)
 from torchhw.landscape.surface import Function, Surface
 from torchhw.optim import RuleOptimizer
 from torchhw.optim.engine.recording import signature_of
 from torchhw.optim.optimizers import settings_of
 from torchhw.progress import Callback, Progress, silent
-from torchhw.runtime.device_choice import resolve_device
 
-MAX_STEPS = 1_000_000
-_MAX_NUMBERS = 50_000_000  # steps × variables
+_MOST_RATE_CURVES = 8  # the callback gets the effective learning rates of the first variables only
+_FEWEST_VALUES = 3  # that can show whether a rise is growing
 
 
 @dataclass(frozen=True)
 class Path:
-    """Row t of each array is after t steps. A run stops at its last finite point."""
+    """One optimizer's run. Row t of each array is after t steps, and the run ends at its last finite point.
+
+    Attributes:
+        label: The name of the optimizer's class.
+        settings: The rule's hyperparameters, with the defaults filled in.
+        points: The points, as (step, variable).
+        values: The function's value at each point.
+        gradients: The gradient at each point, so row t drives step t + 1.
+        states: Each of the rule's states as (step, variable), by the rule's own name for it.
+        effective_lrs: The factor on the gradient in the step that led to each point, as (step, variable).
+            It is lr for GD, and lr / sqrt(s + eps) for AdaGrad. Row 0 is NaN.
+        diverged: Whether the value stopped being finite, grew to a million times the function's size near
+            the start, or rose ever faster through the second half of the run.
+
+    Example:
+        >>> from torchhw.landscape import trace
+        >>> path = trace("x^2", lr=0.25, steps=2, optimizers="momentum", momentum=0.5).runs["momentum"]
+        >>> path.points.tolist()
+        [[1.0], [0.5], [0.0]]
+        >>> path.states["v"].tolist()
+        [[0.0], [2.0], [2.0]]
+    """
 
     label: str
     settings: dict[str, Any]
     points: np.ndarray
     values: np.ndarray
-    gradients: np.ndarray  # at `points`, so row t drives step t + 1
-    states: dict[str, np.ndarray]  # by the rule's own names
-    effective_lrs: np.ndarray  # of the step that led here; NaN in row 0
+    gradients: np.ndarray
+    states: dict[str, np.ndarray]
+    effective_lrs: np.ndarray
     diverged: bool
 
 
 @dataclass(frozen=True)
 class Trace:
+    """What `trace` returns: several optimizers' paths from one start.
+
+    Attributes:
+        surface: The function and the start.
+        runs: Each optimizer's `Path`, by its name in lower case.
+
+    Example:
+        >>> from torchhw.landscape import trace
+        >>> traced = trace("bowl", lr=0.1, steps=10)
+        >>> [name for name, path in traced.runs.items() if path.diverged]
+        ['gd', 'momentum']
+    """
+
     surface: Surface
     runs: dict[str, Path]
 
@@ -47,69 +92,139 @@ def trace(
     steps: int = 50,
     optimizers: Optimizers = None,
     *,
+    momentum: float | None = None,
+    gamma: float | None = None,
+    betas: Sequence[float] | None = None,
+    eps: float | None = None,
     device: str | torch.device = "cpu",
     callback: Callback = silent,
-    **options: Any,
+    **hyperparameters: Any,
 ) -> Trace:
-    """Run optimizers in float64, by default all five.
+    """Follow optimizers step by step on a function, in float64.
 
-    `lr` is one step size, or one for each optimizer's name. Each takes those of `options` that it knows.
+    Step k = 1, 2, … is `x, states = rule(x, ∇f(x), states)`, from states of zero.
+    Each optimizer takes those of the hyperparameters that its rule has.
+
+    Args:
+        function: A name in `NAMED`, a formula such as "50x^2 + y^2", or a Python function that returns one
+            number as a tensor. It takes one tensor for each variable, or one vector of them all.
+        start: A number for each variable. By default a named function's own start, or else all ones.
+        lr: One step size, or one for each optimizer's name. By default a named function's own, or else 0.1.
+        steps: How many steps to take.
+        optimizers: A name, a subclass of `RuleOptimizer`, or a list of these. By default all five.
+        momentum: Momentum's coefficient; by default 0.9.
+        gamma: RMSProp's coefficient; by default 0.9.
+        betas: Adam's two coefficients; by default (0.9, 0.999).
+        eps: The eps of AdaGrad, RMSProp and Adam; by default 1e-8.
+        device: Where to compute. Any tensors that `function` holds must be there.
+        callback: Is given each step's loss and effective learning rates; from a GPU, 100 steps at a time.
+        **hyperparameters: Any others that a rule of your own takes.
+
+    Returns:
+        A `Trace`, whose `runs[name]` is an optimizer's `Path`. A run that diverges is only marked so.
+
+    Raises:
+        InputError: The function cannot be read or is not finite at the start, a setting is out of range, or
+            no chosen optimizer takes one of the hyperparameters.
+
+    Example:
+        >>> from torchhw.landscape import trace
+        >>> traced = trace("50x^2 + y^2", start=[1, 1], lr=0.1, steps=2, optimizers="gd")
+        >>> traced.runs["gd"].points.round(6).tolist()
+        [[1.0, 1.0], [-9.0, 0.8], [81.0, 0.64]]
     """
-    surface, place = Surface.of(function, start), resolve_device(device)
-    require_count("steps", steps, 0, min(MAX_STEPS, _MAX_NUMBERS // len(surface.start)))
-    lr = surface.lr if lr is None else lr
-    plans = {
-        name: (kind, settings_of(kind, lr.get(name, surface.lr) if isinstance(lr, Mapping) else lr, own))
-        for name, (kind, own) in chosen(optimizers, options).items()
+    surface = Surface.of(function, start, device)
+    require_count("steps", steps, 0, min(MAX_STEPS, MAX_COORDINATES // len(surface.start)))
+    hyperparameters = given(momentum=momentum, gamma=gamma, betas=betas, eps=eps) | hyperparameters
+    choices = chosen(optimizers, hyperparameters)
+    settings = {  # all are checked before any runs
+        name: settings_of(choice.kind, _step_size(lr, name, surface.lr), choice.hyperparameters)
+        for name, choice in choices.items()
     }
-    return Trace(
-        surface, {name: _follow(surface, *plan, steps, place, name, callback) for name, plan in plans.items()}
+    runs = {
+        name: _follow(surface, choice.kind, settings[name], steps, name, callback)
+        for name, choice in choices.items()
+    }
+    return Trace(surface, runs)
+
+
+def _step_size(lr: float | Mapping[str, float] | None, name: str, default: float) -> float:
+    if isinstance(lr, Mapping):
+        return lr.get(name, default)
+    return default if lr is None else lr
+
+
+def _row_type(variables: int, states: int) -> np.dtype[np.void]:
+    """Names for the parts of a row of `_rows`. A step is one flat row, so that one copy reads all of it."""
+    return np.dtype(
+        [
+            ("point", float, (variables,)),
+            ("value", float),
+            ("gradient", float, (variables,)),
+            ("effective_lr", float, (variables,)),
+            ("states", float, (states, variables)),
+        ]
     )
+
+
+def _rows(surface: Surface, kind: type[RuleOptimizer], settings: Mapping[str, Any]) -> Iterator[Tensor]:
+    """The descent itself, without end: a row for the start, and one after each step."""
+    x = surface.starts(1)
+    states = [torch.zeros_like(x) for _ in signature_of(kind.rule).states]
+    ones = torch.ones_like(x)  # spreads a rate that is one number over the variables
+    rate: Tensor | float = torch.nan
+    for k in count():
+        value, gradient = surface.value_and_gradient(x)
+        yield torch.cat([x, value[None], gradient, ones * rate, *states]).ravel()
+        moved, states = apply_rule(kind, x, gradient, states, k + 1, settings)
+        known = kind.effective_lr(*states, k=k + 1, **settings)
+        rate = (x - moved) / gradient if known is None else known
+        x = moved
 
 
 def _follow(
     surface: Surface,
     kind: type[RuleOptimizer],
-    settings: dict[str, Any],
+    settings: Mapping[str, Any],
     steps: int,
-    device: torch.device,
     name: str,
     callback: Callback,
 ) -> Path:
+    """Record a run until its last step, or its last finite point."""
+    rows = np.empty(steps + 1, _row_type(len(surface.variables), len(signature_of(kind.rule).states)))
+    descent = islice(_rows(surface, kind, settings), len(rows))
+    for step, numbers in enumerate(read_back(descent, STEPS_PER_READ)):
+        (row,) = numbers.view(rows.dtype)
+        if not (np.isfinite(row["value"]) and np.isfinite(row["point"]).all()):
+            return _path(kind, settings, rows[:step], overflowed=True)
+        rows[step] = row
+        curves = {"loss": row["value"]}
+        if step > 0:
+            rates = zip(surface.variables[:_MOST_RATE_CURVES], row["effective_lr"])
+            curves |= {f"effective_lr/{variable}": rate for variable, rate in rates}
+        callback(Progress(name, step, steps, curves))
+    return _path(kind, settings, rows, overflowed=False)
+
+
+def _path(kind: type[RuleOptimizer], settings: Mapping[str, Any], rows: np.ndarray, overflowed: bool) -> Path:
     signature = signature_of(kind.rule)
-    x = surface.starts(1, device)
-    states = [torch.zeros_like(x) for _ in signature.states]
-    rate: torch.Tensor | float = torch.nan
-    rows = np.empty((steps + 1, 4 + len(states), len(x)))
-    taken = 0
-    for k in range(steps + 1):
-        value, gradient = surface.value_and_gradient(x)
-        for place, column in enumerate((x, value, gradient, rate, *states)):
-            rows[k, place] = column.cpu().numpy().ravel() if isinstance(column, torch.Tensor) else column
-        if not np.isfinite(rows[k, :2]).all():
-            break
-        taken = k
-        rates = {f"effective_lr/{v}": r for v, r in zip(surface.variables[:8], rows[k, 3])} if k else {}
-        callback(Progress(name, k, steps, {"loss": rows[k, 1, 0], **rates}))
-        moved, states = apply_rule(kind, x, gradient, states, k + 1, settings)
-        known = kind.effective_lr(*states, k=k + 1, **settings)
-        x, rate = moved, (x - moved) / gradient if known is None else known
-    points, values, gradients, lrs, *kept = torch.from_numpy(rows[: taken + 1]).unbind(1)
-    values = values[:, 0]
-    diverged = taken < steps or bool(blown_up(values[-1], values[0], gradients[0])) or _running_away(values)
+    values, gradients = torch.from_numpy(rows["value"]), torch.from_numpy(rows["gradient"])
     return Path(
-        kind.__name__,
-        {name: settings[name] for name in signature.hyperparameters},
-        points.numpy(),
-        values.numpy(),
-        gradients.numpy(),
-        {name: state.numpy() for name, state in zip(signature.states, kept)},
-        lrs.numpy(),
-        diverged,
+        label=kind.__name__,
+        settings={name: settings[name] for name in signature.hyperparameters},
+        points=rows["point"],
+        values=rows["value"],
+        gradients=rows["gradient"],
+        states={name: rows["states"][:, place] for place, name in enumerate(signature.states)},
+        effective_lrs=rows["effective_lr"],
+        diverged=overflowed or bool(blown_up(values[-1], values[0], gradients[0])) or _running_away(values),
     )
 
 
-def _running_away(values: torch.Tensor) -> bool:
+def _running_away(values: Tensor) -> bool:
     """Whether the value has risen ever faster through the second half of the run, to above its start."""
-    rises = values[-max(3, len(values) // 2) :].diff()
-    return len(rises) > 1 and bool(values[-1] > values[0] and (rises > 0).all() and (rises.diff() > 0).all())
+    if len(values) < _FEWEST_VALUES:
+        return False
+    second_half = values[-max(_FEWEST_VALUES, len(values) // 2) :]
+    rises = second_half.diff()
+    return bool(values[-1] > values[0] and (rises > 0).all() and (rises.diff() > 0).all())

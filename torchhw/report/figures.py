@@ -25,24 +25,29 @@ PICTURES, ANIMATIONS = (".png", ".svg", ".pdf"), (".gif",)
 
 def style_of(name: str, names: list[str]) -> dict[str, Any]:
     """An optimizer's colour and marker, the same in every picture."""
-    own = [each for each in names if each not in _OPTIMIZERS]
-    color, marker = _OPTIMIZERS.get(name) or _OTHERS[own.index(name) % len(_OTHERS)]
+    if name in _OPTIMIZERS:
+        color, marker = _OPTIMIZERS[name]
+    else:
+        users_own = [each for each in names if each not in _OPTIMIZERS]
+        color, marker = _OTHERS[users_own.index(name) % len(_OTHERS)]
     return {"color": color, "marker": marker}
 
 
 def literal(text: str, width: int = 60) -> str:
     """Users' text for a label: short, printable, and never read as mathematics."""
     shown = "".join(character if character.isprintable() else " " for character in text)
-    return (textwrap.wrap(shown, width, max_lines=1, placeholder="…") or [""])[0].replace("$", r"\$")
+    return textwrap.fill(shown, width, max_lines=1, placeholder="…").replace("$", r"\$")
 
 
 def new_figure(width: float, height: float) -> "Figure":
+    """A figure of this size in inches, apart from pyplot: it opens no window, and needs no closing."""
     from matplotlib.figure import Figure
 
     return Figure(figsize=(width, height), dpi=110, layout="constrained")
 
 
 def require_picture_path(path: PathLike, endings: tuple[str, ...] = PICTURES) -> None:
+    """Fail now, not after the work, if a picture cannot be saved to `path`."""
     if Path(path).suffix.lower() not in endings:
         raise InputError(f"{path} must end in {' or '.join(endings)}")
     require_writable(path)

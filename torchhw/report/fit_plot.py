@@ -1,51 +1,144 @@
 """The picture of a regression: the fit, its residuals, and the loss by degree."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from torchhw.regression.table_fit import TableFit
 from torchhw.report.figures import BLUE, ORANGE, literal, new_figure, save_figure
+from torchhw.report.protocols import RowsLike, TableFitLike
 from torchhw.storage.files import PathLike
 
-_MOST_POINTS = 3000
-_GROUPS = (("training", BLUE, "o"), ("held out", ORANGE, "^"))
+__all__ = ["fit_figure", "plot_fit"]
+
+_MOST_POINTS = 3000  # of each group: more would only hide one another
+_FEW_ROWS = 200  # fewer than this get larger markers
+_LINE_POINTS = 200
+_TRAINING: dict[str, Any] = {"label": "training", "color": BLUE, "marker": "o"}
+_HELD_OUT: dict[str, Any] = {"label": "held out", "color": ORANGE, "marker": "^"}
 
 
-def plot_fit(fit: TableFit, path: PathLike) -> None:
-    model, target = fit.model, literal(fit.target, 30)
-    count = 2 + (len(fit.degrees) > 1)
+class _Sample(NamedTuple):
+    """The rows that are shown of the training or the held-out group."""
+
+    inputs: np.ndarray
+    targets: np.ndarray
+    predictions: np.ndarray
+    style: dict[str, Any]
+
+
+def plot_fit(fit: TableFitLike, path: PathLike) -> None:
+    """Save the picture that `fit_figure` draws.
+
+    Args:
+        fit: What `torchhw.regression.fit_table` returned.
+        path: A .png, .svg or .pdf file. It appears whole or not at all.
+
+    Raises:
+        InputError: The path has another ending.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from torchhw.regression import fit_table, read_table
+        >>> from torchhw.report.fit_plot import plot_fit
+        >>> _ = Path("line.csv").write_text("x,y\\n1,3\\n2,5\\n3,8\\n")
+        >>> plot_fit(fit_table(read_table("line.csv"), "y"), "fit.png")
+    """
+    save_figure(fit_figure(fit), path)
+
+
+def fit_figure(fit: TableFitLike) -> Figure:
+    """Draw a regression's fit, its residuals and, if degrees were compared, the loss of each.
+
+    With one input the fit is a curve through the data. With several, it is the observed targets against the
+    predicted ones. Of more than 3,000 rows a random 3,000 are shown.
+
+    Args:
+        fit: What `torchhw.regression.fit_table` returned.
+
+    Returns:
+        The figure.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from torchhw.regression import fit_table, read_table
+        >>> from torchhw.report.fit_plot import fit_figure
+        >>> _ = Path("line.csv").write_text("x,y\\n1,3\\n2,5\\n3,8\\n")
+        >>> figure = fit_figure(fit_table(read_table("line.csv"), "y", compare_degrees=True))
+        >>> [axes.get_title() for axes in figure.axes]
+        ['Fit', 'Residuals', 'Loss by degree']
+    """
+    compares_degrees = len(fit.degrees) > 1
+    count = 3 if compares_degrees else 2
     figure = new_figure(4.8 * count, 4.2)
-    curve, residuals, *by_degree = figure.subplots(1, count)
-    size = 30 if len(fit.training.targets) < 200 else 12
-    one_input, spans = model.n_features_in_ == 1, []
-    for rows, (label, color, marker) in zip((fit.training, fit.held_out), _GROUPS):
-        if rows is not None:
-            shown = np.random.default_rng(0).permutation(len(rows.targets))[:_MOST_POINTS]
-            inputs, targets = rows.inputs[shown], rows.targets[shown]
-            predictions = model.predict(inputs)
-            across = inputs[:, 0] if one_input else predictions
-            label += f" ({len(shown):,} of {len(rows.targets):,})" * (len(shown) < len(rows.targets))
-            for axes, x, y in ((curve, across, targets), (residuals, predictions, targets - predictions)):
-                axes.scatter(x, y, s=size, color=color, marker=marker, alpha=0.6, linewidths=0, label=label)  # type: ignore[arg-type, unused-ignore]
-            spans += [across.min(), across.max()]
-    line = np.linspace(min(spans), max(spans), 200)
-    if one_input:
-        curve.set_ylim(curve.get_ylim())  # a wild polynomial must not set the scale
-        curve.plot(line, model.predict(line), color="black", label=f"degree {model.degree}")
-    else:
-        curve.plot(line, line, color="black", label="a perfect fit")
-    across_label = literal(model.feature_names_in_[0], 40) if one_input else f"predicted {target}"
-    curve.set(title="Fit", xlabel=across_label, ylabel=target)
-    curve.legend()
-    residuals.axhline(0, color="black", linewidth=1)
-    residuals.set(title="Residuals", xlabel=f"predicted {target}", ylabel="observed − predicted")
-    for axes in by_degree:
-        degrees, _, *losses = zip(*fit.degrees)
-        for values, (label, color, marker) in zip(losses, _GROUPS):
-            if values[0] is not None:
-                axes.plot(degrees, values, color=color, marker=marker, label=label)
-        axes.set(title="Loss by degree", xlabel="degree", ylabel=f"mean {model.loss} loss")
-        axes.set_yscale("log" if min(losses[0]) > 0 else "linear")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.legend()
-    save_figure(figure, path)
+    panels = figure.subplots(1, count)
+    samples = [_sample(fit, fit.training, _TRAINING)]
+    if fit.held_out is not None:
+        samples.append(_sample(fit, fit.held_out, _HELD_OUT))
+    draw_fit = _draw_curve if fit.model.n_features_in_ == 1 else _draw_observed_against_predicted
+    draw_fit(panels[0], fit, samples)
+    _draw_residuals(panels[1], fit, samples)
+    if compares_degrees:
+        _draw_losses(panels[2], fit)
+    return figure
+
+
+def _sample(fit: TableFitLike, rows: RowsLike, group: dict[str, Any]) -> _Sample:
+    total = len(rows.targets)
+    shown = np.random.default_rng(0).permutation(total)[:_MOST_POINTS]
+    marker_area = 30 if len(fit.training.targets) < _FEW_ROWS else 12
+    style = group | {"s": marker_area, "alpha": 0.6, "linewidths": 0}
+    if len(shown) < total:
+        style["label"] = f"{group['label']} ({len(shown):,} of {total:,})"
+    inputs = rows.inputs[shown]
+    return _Sample(inputs, rows.targets[shown], fit.model.predict(inputs), style)
+
+
+def _target_label(fit: TableFitLike) -> str:
+    return literal(fit.target, 30)
+
+
+def _across(parts: list[np.ndarray]) -> np.ndarray:
+    """Evenly spaced numbers from the least of all the parts to the greatest."""
+    numbers = np.concatenate(parts)
+    return np.linspace(numbers.min(), numbers.max(), _LINE_POINTS)
+
+
+def _draw_curve(axes: Axes, fit: TableFitLike, samples: list[_Sample]) -> None:
+    for sample in samples:
+        axes.scatter(sample.inputs.ravel(), sample.targets, **sample.style)
+    axes.set_ylim(axes.get_ylim())  # a wild polynomial must not set the scale
+    line = _across([sample.inputs for sample in samples])
+    axes.plot(line, fit.model.predict(line), color="black", label=f"degree {fit.model.degree}")
+    axes.set(title="Fit", xlabel=literal(fit.model.feature_names_in_[0], 40), ylabel=_target_label(fit))
+    axes.legend()
+
+
+def _draw_observed_against_predicted(axes: Axes, fit: TableFitLike, samples: list[_Sample]) -> None:
+    for sample in samples:
+        axes.scatter(sample.predictions, sample.targets, **sample.style)
+    line = _across([sample.predictions for sample in samples])
+    axes.plot(line, line, color="black", label="a perfect fit")
+    axes.set(title="Fit", xlabel=f"predicted {_target_label(fit)}", ylabel=_target_label(fit))
+    axes.legend()
+
+
+def _draw_residuals(axes: Axes, fit: TableFitLike, samples: list[_Sample]) -> None:
+    for sample in samples:
+        axes.scatter(sample.predictions, sample.targets - sample.predictions, **sample.style)
+    axes.axhline(0, color="black", linewidth=1)
+    axes.set(title="Residuals", xlabel=f"predicted {_target_label(fit)}", ylabel="observed − predicted")
+
+
+def _draw_losses(axes: Axes, fit: TableFitLike) -> None:
+    degrees = [each.degree for each in fit.degrees]
+    losses = [each.loss for each in fit.degrees]
+    axes.plot(degrees, losses, **_TRAINING)
+    if fit.held_out is not None:
+        axes.plot(degrees, np.array([each.holdout_loss for each in fit.degrees]), **_HELD_OUT)
+    axes.set(title="Loss by degree", xlabel="degree", ylabel=f"mean {fit.model.loss} loss")
+    axes.set_yscale("log" if min(losses) > 0 else "linear")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend()

@@ -8,9 +8,20 @@ from torchhw.progress import Progress
 if TYPE_CHECKING:
     import rich.progress
 
+_BEFORE_ANY_RUN = ""  # the key of the bar that shows until the first report
+
 
 class ProgressBars:
-    """One bar for each run, on standard error, and only if that is a terminal. Use it in a `with` block."""
+    """A callback that draws a bar for each run, with its step and first value. Use it in a `with` block.
+
+    The bars go to standard error, only if that is a terminal, and vanish at the end of the block.
+
+    Example:
+        >>> from torchhw.landscape import trace
+        >>> from torchhw.report import ProgressBars
+        >>> with ProgressBars() as bars:
+        ...     traced = trace("bowl", steps=5, callback=bars)
+    """
 
     def __init__(self) -> None:
         self._display: rich.progress.Progress | None = None
@@ -31,14 +42,15 @@ class ProgressBars:
                 redirect_stdout=False,
             )
             self._display.start()
-            self._tasks[""] = self._display.add_task("preparing", total=None, status="")
+            self._tasks[_BEFORE_ANY_RUN] = self._display.add_task("preparing", total=None, status="")
         return self
 
     def __call__(self, progress: Progress) -> None:
+        """Move the run's bar."""
         if self._display is None:
             return
         if progress.run not in self._tasks:
-            self._display.update(self._tasks[""], visible=False)
+            self._display.update(self._tasks[_BEFORE_ANY_RUN], visible=False)
             self._tasks[progress.run] = self._display.add_task(progress.run, status="")
         name, value = next(iter(progress.values.items()))
         status = f"step {progress.step}, {name} {value:.6g}"

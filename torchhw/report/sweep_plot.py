@@ -1,18 +1,24 @@
 """The picture of a sweep: where each optimizer converges, how fast, and where it diverges."""
 
+import math
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, LogNorm
+from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from torchhw.landscape import Map, Sweep
 from torchhw.report.figures import literal, new_figure, save_figure, style_of
+from torchhw.report.protocols import MapLike, SweepLike
 from torchhw.storage.files import PathLike
 
+__all__ = ["plot_sweep", "sweep_figure"]
+
+_MOST_COLUMNS = 3
+_LONE_CELL = 0.05  # the width of an axis's only cell: the usual spacing of the coefficients
 _UNSETTLED, _DIVERGED = "#F2F2F2", "#A6A6A6"
 _SPEEDS = "viridis_r"
 _THEORY: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1.5}
@@ -25,34 +31,91 @@ _BEST: dict[str, Any] = {
 }
 
 
-def plot_sweep(sweep: Sweep, path: PathLike) -> None:
-    columns = min(3, len(sweep.maps))
-    rows = -(-len(sweep.maps) // columns)
+def plot_sweep(sweep: SweepLike, path: PathLike) -> None:
+    """Save the picture that `sweep_figure` draws.
+
+    Args:
+        sweep: What `torchhw.landscape.sweep` returned.
+        path: A .png, .svg or .pdf file. It appears whole or not at all.
+
+    Raises:
+        InputError: The path has another ending.
+
+    Example:
+        >>> from torchhw.landscape import sweep
+        >>> from torchhw.report.sweep_plot import plot_sweep
+        >>> plot_sweep(sweep("x^2", steps=20, optimizers="gd"), "sweep.png")
+    """
+    save_figure(sweep_figure(sweep), path)
+
+
+def sweep_figure(sweep: SweepLike) -> Figure:
+    """Draw, for each optimizer, the steps to converge at each setting, its best one, and where it diverges.
+
+    A rule with a coefficient gets a map in colour, and one without gets a curve against the step size.
+
+    Args:
+        sweep: What `torchhw.landscape.sweep` returned.
+
+    Returns:
+        The figure.
+
+    Example:
+        >>> from torchhw.landscape import sweep
+        >>> from torchhw.report.sweep_plot import sweep_figure
+        >>> figure = sweep_figure(sweep("x^2", steps=20, optimizers="gd", lrs=[0.25, 0.5, 2]))
+        >>> figure.axes[0].get_title()
+        'GD: best lr 0.5, 1 step'
+    """
+    columns = min(_MOST_COLUMNS, len(sweep.maps))
+    rows = math.ceil(len(sweep.maps) / columns)
     figure = new_figure(max(7.5, 4.3 * columns + 1), 3.5 * rows + 1)
-    fewest = min(result.best["steps"] or sweep.steps for result in sweep.maps.values())
-    scale = LogNorm(fewest, max(2 * fewest, sweep.steps))
     panels = [figure.add_subplot(rows, columns, place + 1) for place in range(len(sweep.maps))]
-    for axes, (name, result) in zip(panels, sweep.maps.items()):
-        color = style_of(name, list(sweep.maps))["color"]
-        if result.coefficient:
-            _draw_map(axes, result, scale)
-        else:
-            _draw_curve(axes, result, color, sweep.steps)
-        best = result.best
-        verdict = (
-            f"best lr {best['lr']:.3g}, {best['steps']} step{'s' * (best['steps'] != 1)}"
-            if best["lr"]
-            else "none converged"
-        )
-        axes.set(xscale="log", xlim=_edges(result.lrs, log=True)[[0, -1]], xlabel="step size (lr)")
-        axes.set_title(f"{literal(result.label)}: {verdict}")
-        axes.spines[:].set(color=color, linewidth=2)
-        if best["lr"]:
-            axes.plot(best["lr"], best[result.coefficient or "steps"] or 0, clip_on=False, **_BEST)
+    scale = _color_scale(sweep)
+    for axes, name in zip(panels, sweep.maps):
+        _draw_panel(axes, sweep, name, scale)
     if any(result.coefficient for result in sweep.maps.values()):
-        figure.colorbar(
-            ScalarMappable(scale, _SPEEDS), ax=panels, label="steps to converge", shrink=0.8, format="%g"
-        )
+        colors = ScalarMappable(scale, _SPEEDS)
+        figure.colorbar(colors, ax=panels, label="steps to converge", shrink=0.8, format="%g")
+    _add_legend(figure, sweep)
+    figure.suptitle(
+        f"{literal(sweep.surface.title, 40)}: steps until the gradient stays below "
+        f"{sweep.tolerance:g} of its start"
+    )
+    return figure
+
+
+def _color_scale(sweep: SweepLike) -> LogNorm:
+    """One for all panels, from the fewest steps of any run. It spans at least a factor of two."""
+    fewest = min(result.best["steps"] or sweep.steps for result in sweep.maps.values())
+    return LogNorm(fewest, max(2 * fewest, sweep.steps))
+
+
+def _draw_panel(axes: Axes, sweep: SweepLike, name: str, scale: LogNorm) -> None:
+    result = sweep.maps[name]
+    color = style_of(name, list(sweep.maps))["color"]
+    if result.coefficient:
+        _draw_map(axes, result, scale)
+    else:
+        _draw_curve(axes, result, color, sweep.steps)
+    edges = _lr_edges(result)
+    axes.set(xscale="log", xlim=(edges[0], edges[-1]), xlabel="step size (lr)")
+    axes.spines[:].set(color=color, linewidth=2)
+    _mark_best(axes, result)
+
+
+def _mark_best(axes: Axes, result: MapLike) -> None:
+    best = result.best
+    lr, height = best["lr"], best[result.coefficient or "steps"]
+    if lr is None or height is None:
+        axes.set_title(f"{literal(result.label)}: none converged")
+        return
+    steps = "1 step" if best["steps"] == 1 else f"{best['steps']} steps"
+    axes.set_title(f"{literal(result.label)}: best lr {lr:.3g}, {steps}")
+    axes.plot(lr, height, clip_on=False, **_BEST)
+
+
+def _add_legend(figure: Figure, sweep: SweepLike) -> None:
     keys = [
         Patch(facecolor=_UNSETTLED, edgecolor="0.6", label=f"not converged in {sweep.steps} steps"),
         Patch(facecolor=_DIVERGED, label="diverged"),
@@ -61,44 +124,40 @@ def plot_sweep(sweep: Sweep, path: PathLike) -> None:
     if any(result.theory is not None for result in sweep.maps.values()):
         keys.append(Line2D([], [], label="limit in theory", **_THEORY))
     figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False)
-    figure.suptitle(
-        f"{literal(sweep.surface.title, 40)}: steps until the gradient stays below "
-        f"{sweep.tolerance:g} of its start"
-    )
-    save_figure(figure, path)
 
 
-def _edges(centres: np.ndarray, log: bool = False) -> np.ndarray:
-    if log:
-        return np.asarray(np.exp(_edges(np.log(centres))))
-    half = np.diff(centres) / 2 if len(centres) > 1 else np.array([0.025])
-    return np.concatenate(
-        [centres[:1] - half[0], centres[:-1] + half[: len(centres) - 1], centres[-1:] + half[-1]]
-    )
+def _edges(centres: np.ndarray) -> np.ndarray:
+    """The edges of cells: halfway between their centres, and as far again beyond the outer two."""
+    if len(centres) == 1:
+        return np.array([centres[0] - _LONE_CELL / 2, centres[0] + _LONE_CELL / 2])
+    half_gaps = np.diff(centres) / 2
+    return np.array([centres[0] - half_gaps[0], *(centres[:-1] + half_gaps), centres[-1] + half_gaps[-1]])
 
 
-def _shade(axes: Axes, result: Map, heights: np.ndarray) -> None:
+def _lr_edges(result: MapLike) -> np.ndarray:
+    """The columns' edges, which are halfway on a log scale."""
+    return np.asarray(np.exp(_edges(np.log(result.lrs))))
+
+
+def _shade_failures(axes: Axes, result: MapLike, heights: np.ndarray) -> None:
+    """Grey for the runs that did not converge, and darker for those that diverged."""
     shades = np.where(np.isnan(result.steps), result.diverged, np.nan)
     colors = ListedColormap([_UNSETTLED, _DIVERGED])
-    axes.pcolormesh(
-        _edges(result.lrs, log=True), heights, shades, cmap=colors, vmin=0, vmax=1, rasterized=True
-    )
+    axes.pcolormesh(_lr_edges(result), heights, shades, cmap=colors, vmin=0, vmax=1, rasterized=True)
 
 
-def _draw_map(axes: Axes, result: Map, scale: LogNorm) -> None:
+def _draw_map(axes: Axes, result: MapLike, scale: LogNorm) -> None:
     heights = _edges(result.coefficients)
-    _shade(axes, result, heights)
-    axes.pcolormesh(
-        _edges(result.lrs, log=True), heights, result.steps, cmap=_SPEEDS, norm=scale, rasterized=True
-    )
+    _shade_failures(axes, result, heights)
+    axes.pcolormesh(_lr_edges(result), heights, result.steps, cmap=_SPEEDS, norm=scale, rasterized=True)
     if result.theory is not None:
         axes.plot(result.theory, result.coefficients, **_THEORY)
     axes.set_ylabel(str(result.coefficient))
 
 
-def _draw_curve(axes: Axes, result: Map, color: str, steps: int) -> None:
-    _shade(axes, result, np.array([0, 1.05 * steps]))
-    axes.plot(result.lrs, result.steps[0], color=color, marker=".", markersize=3)
+def _draw_curve(axes: Axes, result: MapLike, color: str, steps: int) -> None:
+    _shade_failures(axes, result, np.array([0, 1.05 * steps]))
+    axes.plot(result.lrs, result.steps.ravel(), color=color, marker=".", markersize=3)
     if result.theory is not None:
-        axes.axvline(result.theory[0], **_THEORY)
+        axes.axvline(result.theory.item(), **_THEORY)
     axes.set_ylabel("steps to converge")

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from torchhw.landscape import trace
+from torchhw.report.trace_plot import animate_trace, trace_figure
+
+
+def test_each_panel_draws_its_own_numbers():
+    traced = trace("bowl", steps=10, optimizers="adagrad")
+    run = traced.runs["adagrad"]
+    paths, losses, rates = trace_figure(traced).axes
+    np.testing.assert_equal(paths.lines[0].get_xydata(), run.points)
+    np.testing.assert_equal(losses.lines[0].get_ydata(), run.values)
+    np.testing.assert_equal([line.get_ydata() for line in rates.lines], run.effective_lrs.T)
+
+
+def test_contours_are_level_with_the_other_variables_at_their_start():
+    paths, _, _ = trace_figure(trace("x^2 + 3y^2 + z", [1, 2, 5], steps=10, optimizers="gd")).axes
+    (contours,) = paths.collections
+    assert (paths.get_xlabel(), paths.get_ylabel()) == ("x", "y")
+    for level, line in zip(contours.levels, contours.get_paths()):
+        x, y = line.vertices.T
+        assert x**2 + 3 * y**2 + 5 == pytest.approx(level, rel=1e-3)
+
+
+def test_one_variable_is_drawn_on_the_functions_graph():
+    paths, _, _ = trace_figure(trace("x^2", lr=0.25, steps=2, optimizers="gd")).axes
+    graph, path = paths.lines
+    assert graph.get_ydata() == pytest.approx(graph.get_xdata() ** 2)
+    assert path.get_xydata().tolist() == [[1, 1], [0.5, 0.25], [0.25, 0.0625]]
+
+
+def test_a_diverged_run_is_labelled_cut_short_and_sets_no_scale():
+    both, _, _ = trace_figure(trace("bowl", optimizers=["gd", "adam"])).axes
+    alone, _, _ = trace_figure(trace("bowl", optimizers="adam")).axes
+    assert both.axis() == alone.axis()
+    assert [line.get_label() for line in both.lines] == ["GD, lr 0.1 (diverged)", "Adam, lr 0.1"]
+    assert both.lines[0].get_xdata() == pytest.approx([1, -9])
+
+
+def test_if_every_run_diverges_two_steps_are_in_view():
+    paths, _, _ = trace_figure(trace("bowl", optimizers="gd")).axes
+    assert paths.get_xlim() == pytest.approx((-9 - 0.15 * 90, 81 + 0.15 * 90))
+
+
+def test_negative_losses_are_measured_from_the_lowest():
+    _, losses, _ = trace_figure(trace("x", [0], lr=1, steps=3, optimizers="gd")).axes
+    assert losses.lines[0].get_ydata() == pytest.approx([3, 2, 1, 0])
+    assert "lowest" in losses.get_ylabel()
+
+
+def test_a_short_animation_has_a_frame_for_each_step():
+    animate_trace(trace("bowl", steps=3, optimizers="adam"), "paths.gif")
+    with Image.open("paths.gif") as animation:
+        assert animation.n_frames == 4
