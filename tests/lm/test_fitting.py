@@ -95,3 +95,11 @@ def test_a_sparse_fit_balances_the_loss_against_its_penalty():
     penalty = state["discount"] @ (theta**2 + 0.55**2).sqrt() + state["precision"] @ theta**2 / 2
     (len(corpus) * (module.loss(corpus) + penalty)).backward()
     assert module.weight.grad.abs().max() < 0.02
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_a_small_model_starts_at_the_frequencies_and_takes_250_steps(dense):
+    seen = []
+    fit(Corpus.from_text("a a a"), dense=dense, callback=seen.append)
+    assert [at.step for at in seen] == list(range(251))
+    assert seen[0].values["loss"] == pytest.approx(-0.75 * math.log(0.75) - 0.25 * math.log(0.25))

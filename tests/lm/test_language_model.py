@@ -102,3 +102,17 @@ def test_a_sample_goes_on_from_its_own_tokens_and_stops():
     model = fit(Corpus.from_text("a b c d\n" * 9))
     assert model.sample(temperature=0) == ["a b c d"]
     assert model.sample(prompt="a", temperature=0, max_tokens=2) == ["a b c"]
+
+
+def test_a_prompts_accents_are_composed_as_the_texts_are():
+    model = fit(Corpus.from_text("caf\u00e9 noir\nvin rouge"))
+    assert model.most_likely("cafe\u0301") == model.most_likely("caf\u00e9")
+
+
+def test_a_tree_out_of_order_is_refused():
+    fit(Corpus.from_text("a b\na c")).save("m")
+    arrays = load_file("m")
+    arrays["outcomes"][[0, 1]] = 1, 0
+    save_file(arrays, "damaged", safe_open("m", "numpy").metadata())
+    with pytest.raises(InputError, match="out of order"):
+        LanguageModel.load("damaged")

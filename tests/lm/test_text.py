@@ -73,3 +73,7 @@ def test_ids_spell_the_text(lines, unit):
     corpus = Corpus.from_text("\n".join(lines), unit)
     expected = [token for line in lines for token in [*(line.split() if unit == "word" else line), "\n"]]
     assert [corpus.vocabulary.tokens[i] for i in corpus.ids] == expected
+
+
+def test_frequent_tokens_come_first():
+    assert Corpus.from_text("c b b a a a").vocabulary.tokens == ("\n", "a", "b", "c")

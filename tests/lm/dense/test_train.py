@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from torchhw import InputError
-from torchhw.lm import LinearLM, compare, optimum, theta_star, train
+from torchhw.lm import Corpus, LinearLM, compare, optimum, theta_star, train
 from torchhw.lm.sources import random_source, xor_source
 
 FEATURES = ("onehot", "concat", "outer")
@@ -66,3 +66,14 @@ def test_compare_passes_on_every_option():
 def test_a_device_that_cannot_train_is_refused_before_the_work():
     with pytest.raises(InputError, match="meta"):
         train(LinearLM(4, device="meta"), random_source(4), callback=pytest.fail)
+
+
+def test_a_model_over_the_limit_is_not_trained():
+    models = compare(random_source(4), max_cells=16, steps=1)
+    assert [(model.weights, model.loss is None) for model in models] == [(16, False), (32, True), (64, True)]
+
+
+def test_batches_of_a_text_follow_its_counts():
+    corpus = Corpus.from_text("a b\na b\na b\na c")
+    loss = train(LinearLM(4), corpus, 200, batch_size=256)
+    assert loss == pytest.approx(optimum(corpus, "onehot").loss, abs=5e-3)

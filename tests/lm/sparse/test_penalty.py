@@ -1,7 +1,8 @@
 import pytest
+import torch
 
 from torchhw.lm import Corpus, SparseLM, Vocabulary
-from torchhw.lm.sparse.penalty import penalised_state
+from torchhw.lm.sparse.penalty import PenalisedAdam, penalised_state
 
 
 def strengths_of_last_weight(corpus, *shape, penalty=1.0):
@@ -36,3 +37,24 @@ def test_the_bias_has_no_penalty():
     state = penalised_state(model, 1.0)
     for strength in (state["discount"], state["precision"]):
         assert not strength[:4].any() and strength[4:].all()
+
+
+@pytest.mark.parametrize(("tokens", "factor"), [(90, 0.68), (110, 0.32)], ids=["letters", "words"])
+def test_many_tokens_count_as_words_however_often_they_are_seen(tokens, factor):
+    line = " ".join(map(str, range(tokens)))
+    discount, _ = strengths_of_last_weight(Corpus.from_text(f"{line}\n" * 300), "all", 4)
+    assert discount == pytest.approx(factor * 300**-0.335 * 0.2**1.9, rel=0.1)
+
+
+def test_damping_shortens_the_step_of_a_frequent_entry():
+    """Adam's first step is lr * g / (|g| + eps), and here |g| is what the damping adds to eps."""
+    corpus = Corpus.from_text("a b\na c\na b")
+    model = SparseLM(corpus)
+    optimizer, start = (
+        PenalisedAdam(model.parameters(), 1.0, betas=(0.7, 0.88), eps=1e-12),
+        model.weight.clone(),
+    )
+    optimizer.state[model.weight].update(penalised_state(model, 1.0))
+    model.weight.grad = 0.1 * torch.from_numpy(model.tally.entries.astype("float32")) / len(corpus)
+    optimizer.step()
+    assert (start - model.weight).tolist() == pytest.approx([0.5] * len(start), rel=1e-5)
