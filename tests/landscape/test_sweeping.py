@@ -5,6 +5,7 @@ import pytest
 
 from torchhw import InputError
 from torchhw.landscape import sweep, trace
+from torchhw.optim import RuleOptimizer
 
 
 def test_the_sweep_finds_the_theory():
@@ -83,3 +84,17 @@ def test_every_tenth_step_and_the_last_are_reported():
 def test_bad_settings(settings, cause):
     with pytest.raises(InputError, match=cause):
         sweep(steps=1, **settings)
+
+
+def test_a_last_gradient_that_is_not_a_number_is_divergence():
+    assert sweep("sqrt(abs(x))", steps=1, optimizers="gd", lrs=[2]).maps["gd"].diverged.all()
+
+
+@pytest.mark.parametrize(("jump_at", "diverged"), [(7, False), (8, True)])
+def test_a_late_peak_is_forgiven_if_the_run_comes_back(jump_at, diverged):
+    class Jump(RuleOptimizer):
+        @staticmethod
+        def rule(x, g, *, k, lr):
+            return 0 * x + lr + 3 * (k == jump_at)
+
+    assert sweep("x^2", steps=8, optimizers=Jump, lrs=[0.5]).maps["jump"].diverged.item() == diverged

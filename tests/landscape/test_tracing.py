@@ -111,3 +111,18 @@ def test_each_step_is_reported_before_the_next_is_taken():
         "evaluated",
         ("gd", 1, 1, {"loss": 0.25, "effective_lr/x": 0.25}, None),
     ]
+
+
+@pytest.mark.parametrize(
+    ("slope", "offset", "diverged"),
+    [(1, 0, True), (0, 1, False), (1, -6, False)],
+    ids=["ever faster", "steadily", "ever faster but still below the start"],
+)
+def test_only_a_growing_rise_above_the_start_is_running_away(slope, offset, diverged):
+    class Climb(RuleOptimizer):
+        @staticmethod
+        def rule(x, g, *, k, lr):
+            return x + lr * (slope * k + offset)
+
+    # f is 0 at the start, so only its gradient gives it a size to blow up against.
+    assert trace("x", [0], lr=1, steps=10, optimizers=Climb).runs["climb"].diverged == diverged
