@@ -29,18 +29,13 @@ def test_a_long_run_is_thinned_but_keeps_its_last_step(last, kept):
     assert steps == [998, 999, *kept]
 
 
-def test_a_curve_appears_while_the_run_goes_on(curve, monkeypatch):
-    written, write = threading.Event(), RecordWriter.write
-
-    def write_and_tell(self, record):
-        write(self, record)
-        if b"loss" in record:
-            written.set()
-
-    monkeypatch.setattr(RecordWriter, "write", write_and_tell)
+def test_curves_appear_while_the_runs_go_on(curve, monkeypatch):
+    monkeypatch.setattr("time.monotonic", lambda: 0.0)
     with TensorBoardLog("logs") as log:
-        log(Progress("run", 0, 9, {"loss": 2.0}))
-        assert written.wait(timeout=60) and curve("logs/run") == {0: 2}
+        log(Progress("first", 0, 9, {"loss": 2.0}))
+        monkeypatch.setattr("time.monotonic", lambda: 3.0)
+        log(Progress("second", 0, 9, {"loss": 1.0}))
+        assert (curve("logs/first"), curve("logs/second")) == ({0: 2}, {0: 1})
 
 
 def test_two_logs_in_one_folder_at_once(curve, monkeypatch):

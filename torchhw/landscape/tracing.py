@@ -1,5 +1,6 @@
 """Each optimizer's path on a function, with all that goes into every step."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
@@ -192,12 +193,13 @@ def _follow(
 ) -> Path:
     """Record a run until its last step, or its last finite point."""
     rows = np.empty(steps + 1, _row_type(len(surface.variables), len(signature_of(kind.rule).states)))
+    as_numbers = rows.view(float).reshape(len(rows), -1)  # the same memory, without the names
     descent = islice(_rows(surface, kind, settings), len(rows))
     for step, numbers in enumerate(read_back(descent, STEPS_PER_READ)):
-        (row,) = numbers.view(rows.dtype)
-        if not (np.isfinite(row["value"]) and np.isfinite(row["point"]).all()):
+        as_numbers[step] = numbers
+        row = rows[step]
+        if not (math.isfinite(row["value"]) and np.isfinite(row["point"]).all()):
             return _path(kind, settings, rows[:step], overflowed=True)
-        rows[step] = row
         curves = {"loss": row["value"]}
         if step > 0:
             rates = zip(surface.variables[:_MOST_RATE_CURVES], row["effective_lr"])

@@ -15,21 +15,24 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-_FLUSH_SECONDS = 2  # so that curves appear during a run
 _UNLIMITED = 0  # a queue that never fills, so that adding to it never waits for the thread
 _NO_TENSORFLOW = "tensorboard.compat.notf"  # TensorBoard leaves TensorFlow alone if a module has this name
 
 
 class EventFile:
-    """A new file of scalar curves in `folder`."""
+    """A new file of scalar curves in `folder`.
+
+    Points wait here until `flush`. Given them one by one, the writer's thread would take the GIL from
+    training several times for each, which costs five times as much as writing them.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._waiting: list[Any] = []
         with self._naming_the_folder():
             self._writer = _writer_class()(
                 str(folder.absolute()),  # it is opened anew for each event, perhaps after a chdir
                 max_queue_size=_UNLIMITED,
-                flush_secs=_FLUSH_SECONDS,
                 filename_suffix=f".{secrets.token_hex(4)}",  # containers can share a host name and a pid
             )
 
@@ -40,20 +43,33 @@ class EventFile:
         event = Event(wall_time=time.time(), step=step)
         for tag, value in values.items():
             event.summary.value.add(tag=tag, simple_value=value)
+        self._waiting.append(event)
+
+    def flush(self) -> None:
+        """Write the points added so far."""
+        events, self._waiting = self._waiting, []
         with self._naming_the_folder():
-            self._writer.add_event(event)
+            for event in events:
+                self._writer.add_event(event)
+            self._writer.flush()
 
     def close(self) -> None:
-        """Wait until every point is written, and raise OSError if one could not be."""
-        with self._naming_the_folder():
-            self._writer.close()
-            # Only now has the thread ended: an earlier flush could miss the failure of the last write.
-            try:
-                self._writer.flush()
-            except OSError as error:
-                only_says_it_is_closed = error.errno is None
-                if not only_says_it_is_closed:
-                    raise
+        """Write the last points and end the thread. Raises OSError if any point could not be written."""
+        try:
+            self.flush()
+        finally:
+            with self._naming_the_folder():
+                self._writer.close()
+                self._raise_any_failure()
+
+    def _raise_any_failure(self) -> None:
+        """A flush can miss the failure of its own last write. One more, once the thread has ended, cannot."""
+        try:
+            self._writer.flush()
+        except OSError as error:
+            only_says_it_is_closed = error.errno is None
+            if not only_says_it_is_closed:
+                raise
 
     @contextmanager
     def _naming_the_folder(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """A callback that writes TensorBoard curves."""
 
 import re
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,6 +12,7 @@ from torchhw.report.event_file import EventFile
 from torchhw.storage.files import PathLike, require_writable
 
 _MOST_POINTS = 1000  # TensorBoard shows no more of a curve
+_FLUSH_SECONDS = 2.0  # so that curves appear during a run
 _UNSAFE_IN_A_FOLDER_NAME = re.compile(r"[^\w ()-]")
 
 
@@ -47,6 +49,7 @@ class TensorBoardLog:
         self._files: dict[str, EventFile] = {}
         self._closing = ExitStack()
         self._skipped: dict[str, Progress] = {}  # each run's latest report, if it was thinned out
+        self._flushed_at = time.monotonic()
 
     def __call__(self, progress: Progress) -> None:
         """Add a report's values to its run's curves."""
@@ -56,6 +59,10 @@ class TensorBoardLog:
             self._write(progress)
         else:
             self._skipped[progress.run] = progress
+        if time.monotonic() > self._flushed_at + _FLUSH_SECONDS:
+            for file in self._files.values():
+                file.flush()
+            self._flushed_at = time.monotonic()
 
     def _write(self, progress: Progress) -> None:
         self._add(progress.run, progress.step, progress.values)
