@@ -1,10 +1,6 @@
-"""The triangle R of a tall matrix's QR, a block of rows at a time.
+"""The triangle R of a tall matrix's QR, a block of rows at a time."""
 
-Some rows' R has the same RᵀR as the rows themselves, so it can stand in for them: the R of all the rows is
-the R of the earlier rows' R stacked on the later rows. The matrix is never held whole, and threads and ranks
-can each reduce their own rows.
-"""
-
+import ctypes
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
@@ -17,58 +13,56 @@ from torchhw.runtime.threads import over_ranges
 
 Fill = Callable[[slice, np.ndarray], object]  # writes those rows of the matrix as (column, row)
 
-_BLOCK_CELLS = 2**16  # 512 kB, which stays in a core's cache
-_LEAST_BLOCK_ROWS = 2048  # R is factored again with each block, so a block should be far taller than R
-_PANEL_COLUMNS = 32  # LAPACK's own choice, for which it needs this much workspace a column
-
 
 def triangle(fill: Fill, rows: int, columns: int, ranks: Ranks = ALONE) -> np.ndarray:
-    """The square R with RᵀR = AᵀA, for the matrix A that `fill` writes."""
+    """The square R with RᵀR = AᵀA. Each rank and thread reduces its own rows of A."""
     own = ranks.share(rows)
-    block_rows = max(_BLOCK_CELLS // columns, _LEAST_BLOCK_ROWS, 2 * columns)
-    rows_for_a_thread = 2 * block_rows
+    block_rows = max(512, 2**16 // columns)
 
     def reduce(low: int, high: int) -> np.ndarray:
-        return _reduce(fill, range(own.start + low, own.start + high), columns, block_rows)
+        upper = np.zeros((columns, columns), order="F")
+        block = np.empty((0, 0))
+        for start in range(own.start + low, own.start + high, block_rows):
+            count = min(block_rows, own.start + high - start)
+            block = block if block.shape == (columns, count) else np.empty((columns, count))
+            fill(slice(start, start + count), block)
+            _absorb(upper, block)
+        return upper
 
-    is_threaded = rows >= 2 * rows_for_a_thread
-    with _blas_threads().limit(limits=1) if is_threaded else nullcontext():  # or they would fight ours
-        own_parts = over_ranges(reduce, own.stop - own.start, rows_for_a_thread)
-        parts = [part for theirs in ranks.gather(own_parts) for part in theirs]
-        upper = parts[0] if len(parts) == 1 else _factor(np.vstack(parts))
-    missing_rows = np.zeros((columns - len(upper), columns))  # if A is wider than it is tall
-    return np.vstack([upper, missing_rows])
-
-
-def _reduce(fill: Fill, rows: range, columns: int, block_rows: int) -> np.ndarray:
-    """The R of these rows. If they are few, it lacks its last rows, which would be zeros."""
-    upper = np.zeros((min(columns, len(rows)), columns))
-    memory = np.empty(columns * (columns + min(block_rows, len(rows))))
-    for start in rows[::block_rows]:
-        stop = min(start + block_rows, rows.stop)
-        height = len(upper) + stop - start
-        stack = memory[: columns * height].reshape(columns, height)  # (column, row), as LAPACK keeps it
-        stack[:, : len(upper)] = upper.T
-        fill(slice(start, stop), stack[:, len(upper) :])
-        upper = _factor(stack.T)
+    threaded = rows >= 4 * block_rows
+    with _blas().limit(limits=1) if threaded else nullcontext():
+        parts = over_ranges(reduce, own.stop - own.start, 2 * block_rows)
+        upper, *others = (part for theirs in ranks.gather(parts) for part in theirs)
+        for other in others:
+            _absorb(upper, other.T)
     return upper
 
 
-def _factor(matrix: np.ndarray) -> np.ndarray:
-    """The R of a matrix, which may be overwritten.
-
-    `dgeqrf` releases the GIL, as the threads need. scipy's `dtpqrt` and `dgeqrt`, and numpy's `qr`, hold it.
-    """
-    from scipy.linalg.lapack import dgeqrf
-
-    columns = matrix.shape[1]
-    factored, *_ = dgeqrf(matrix, lwork=_PANEL_COLUMNS * columns, overwrite_a=True)
-    return np.triu(np.asarray(factored)[:columns])  # Q is packed below the diagonal
+def _absorb(upper: np.ndarray, block: np.ndarray) -> None:
+    """Replace `upper` with the R of `upper` stacked on the rows in `block`, which is overwritten."""
+    columns, rows = block.shape
+    panel = min(columns, 4 if columns < 16 else 8 if columns < 128 else 16 if columns < 600 else 32)
+    reflectors, work = np.empty((2, panel * columns))
+    m, n, none, nb, status = (ctypes.byref(ctypes.c_int(x)) for x in (rows, columns, 0, panel, 0))
+    a, b, t, w = (array.ctypes.data for array in (upper, block, reflectors, work))
+    _dtpqrt()(m, n, none, nb, a, n, b, m, t, nb, w, status)
 
 
 @cache
-def _blas_threads() -> Any:
-    import scipy.linalg  # noqa: F401  (only a library that is loaded can be controlled)
+def _dtpqrt() -> Any:
+    """LAPACK's routine through scipy's table of C functions. Its Python wrapper would hold the GIL."""
+    from scipy.linalg import cython_lapack
+
+    capsule = cython_lapack.__pyx_capi__["dtpqrt"]
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name(capsule))
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 12)(address)
+
+
+@cache
+def _blas() -> Any:
     from threadpoolctl import ThreadpoolController
 
+    _dtpqrt()  # loads the library to control
     return ThreadpoolController().select(user_api="blas")
