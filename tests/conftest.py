@@ -14,6 +14,15 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`-m cuda` selects every test that needs a GPU."""
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else []
+        if "cuda" in item.fixturenames or any(isinstance(x, str) and x == "cuda" for x in parameters):
+            item.add_marker("cuda")
+
+
 @pytest.fixture(autouse=True)
 def _own_folder_and_seed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

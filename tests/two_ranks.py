@@ -5,6 +5,7 @@ import os
 import sys
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -14,11 +15,11 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
-from torchhw import lm
+from torchhw import InputError, lm
 from torchhw.cli import main
 from torchhw.lm.sources import random_source
-from torchhw.optim import OPTIMIZERS
-from torchhw.optim.engine.cpu_step import FusedBatch
+from torchhw.optim import OPTIMIZERS, Momentum
+from torchhw.optim.engine.cpu_step import CpuStep
 from torchhw.regression import Regressor, mbgd
 
 
@@ -46,7 +47,28 @@ def check_optimizers():
         fully_shard(sharded, mesh=init_device_mesh("cpu", (2,)))
         optimizer = kind(sharded.parameters(), lr=0.05)
         assert_close(train(sharded, optimizer, own), expected)
-        assert all(isinstance(batch, FusedBatch) for batch, _ in optimizer._plans[0].batches)
+        batches = optimizer._stepper.plans[0].batches
+        assert all(isinstance(batch.inner.backend, CpuStep) for batch, _ in batches)
+
+
+def check_clipping_and_the_average():
+    torch.manual_seed(0)
+    start = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 1)).double()
+    inputs = torch.randn(8, 4).double()
+    for backend in ("auto", "tensor"):
+        alone, sharded = copy.deepcopy(start), copy.deepcopy(start)
+        fully_shard(sharded, mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+        results = []
+        for model, rows in ((alone, inputs), (sharded, inputs.chunk(2)[dist.get_rank()])):
+            optimizer = Momentum(model.parameters(), 0.5, max_grad_norm=0.01, ema=0.5, backend=backend)
+            weights = train(model, optimizer, rows)
+            with optimizer.averaged(), torch.no_grad():
+                averaged = model(inputs)
+            results.append((weights, optimizer.grad_norm, averaged, model(inputs).detach()))
+        assert_close(*results)
+        assert results[0][1] > 0.01
+    with pytest.raises(InputError, match="only one rank"):
+        ZeroRedundancyOptimizer(start.parameters(), Momentum, lr=0.1, max_grad_norm=1.0)
 
 
 def check_models():
@@ -74,6 +96,7 @@ if sys.argv[1:]:
 else:
     dist.init_process_group("gloo")
     check_optimizers()
+    check_clipping_and_the_average()
     check_models()
     print("all equal", flush=True)
     dist.barrier()

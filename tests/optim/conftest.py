@@ -1,9 +1,23 @@
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 
-from torchhw.optim import GD, OPTIMIZERS, AdaGrad, Adam, Momentum
+from torchhw.optim import (
+    GD,
+    SGD,
+    Adadelta,
+    AdaGrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Lion,
+    Momentum,
+    NAdam,
+    RAdam,
+    RMSProp,
+)
 
 
 class TextbookRMSProp(torch.optim.Optimizer):
@@ -22,32 +36,98 @@ class TextbookRMSProp(torch.optim.Optimizer):
                 x.addcdiv_(g, (average + 1e-8).sqrt(), value=-float(group["lr"]))
 
 
-PEERS = {
-    GD: partial(torch.optim.SGD, foreach=False),
-    Momentum: partial(torch.optim.SGD, momentum=0.9, foreach=False),
-    AdaGrad: partial(torch.optim.Adagrad, eps=0, initial_accumulator_value=1e-8, foreach=False),
-    Adam: partial(torch.optim.Adam, foreach=False),
+class PlainLion(torch.optim.Optimizer):
+    """torch has no Lion either."""
+
+    def __init__(self, params, lr, weight_decay=0.0, maximize=False):
+        defaults = {"lr": lr, "betas": (0.9, 0.99), "weight_decay": weight_decay, "maximize": maximize}
+        super().__init__(params, defaults)
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            b1, b2 = group["betas"]
+            for param in (param for param in group["params"] if param.grad is not None):
+                x, g = (torch.view_as_real(t) if t.is_complex() else t for t in (param, param.grad))
+                g = -g if group["maximize"] else g
+                mean = self.state[param].setdefault("exp_avg", torch.zeros_like(x))
+                x.mul_(1 - group["lr"] * group["weight_decay"]).sub_(group["lr"] * g.lerp(mean, b1).sign())
+                mean.lerp_(g, 1 - b2)
+
+
+def looped(kind, **options):
+    """torch's plain loop. Its fused CPU SGD is wrong on strided and bfloat16 tensors."""
+    return partial(kind, foreach=False, **options)
+
+
+def same_name(kind, **options):
+    return kind, options, looped(getattr(torch.optim, kind.__name__), **options)
+
+
+# name: our class, its options, and the optimizer that it must equal
+TABLE = {
+    "gd": (GD, {}, looped(torch.optim.SGD)),
+    "momentum": (Momentum, {}, looped(torch.optim.SGD, momentum=0.9)),
+    "adagrad": (AdaGrad, {}, looped(torch.optim.Adagrad, eps=0, initial_accumulator_value=1e-8)),
+    "rmsprop": (RMSProp, {}, TextbookRMSProp),
+    "adam": same_name(Adam),
+    "amsgrad": same_name(Adam, amsgrad=True, betas=(0.9, 0.5)),
+    "adamw": same_name(AdamW),
+    "nesterov": same_name(SGD, momentum=0.8, nesterov=True),
+    "dampened": same_name(SGD, momentum=0.8, dampening=0.3),
+    "nadam": same_name(NAdam),
+    "radam": same_name(RAdam),
+    "adamax": same_name(Adamax),
+    "adadelta": same_name(Adadelta),
+    "lion": (Lion, {}, PlainLion),
 }
+ON_A_GPU = [pytest.param(f"cuda {name}", marks=pytest.mark.cuda) for name in ("auto", "tensor")]
 
 
-@pytest.fixture(params=["auto", "tensor"])
+@pytest.fixture(params=["auto", "tensor", "triton", *(ON_A_GPU if torch.cuda.is_available() else [])])
 def backend(request):
-    return request.param
+    """On the CPU, "triton" is the GPU's kernel under the interpreter. With a GPU, all runs there too."""
+    *device, name = request.param.split()
+    if name == "triton":
+        pytest.importorskip("triton")
+    with torch.device(*device) if device else nullcontext():
+        yield name
 
 
-@pytest.fixture(params=OPTIMIZERS.values(), ids=OPTIMIZERS)
-def kind(request):
-    return request.param
+@pytest.fixture(params=TABLE)
+def row(request):
+    return TABLE[request.param]
 
 
 @pytest.fixture
-def ours(kind, backend):
-    return partial(kind, backend=backend)
+def kind(row):
+    return row[0]
 
 
 @pytest.fixture
-def peer(kind):
-    return PEERS.get(kind, TextbookRMSProp)
+def make(row):
+    """Our optimizer on its default back end."""
+    kind, options, _ = row
+    return partial(kind, **options)
+
+
+@pytest.fixture
+def ours(make, backend):
+    return partial(make, backend=backend)
+
+
+@pytest.fixture
+def peer(row):
+    """In torch, NAdam's `mu_product` has the default dtype, whose rounding would show beside float64."""
+
+    def with_float64_numbers(*arguments, **options):
+        optimizer = row[2](*arguments, **options)
+        if row[0] is NAdam:
+            optimizer.register_step_pre_hook(lambda *_: torch.set_default_dtype(torch.float64))
+            optimizer.register_step_post_hook(lambda *_: torch.set_default_dtype(torch.float32))
+        return optimizer
+
+    return with_float64_numbers
 
 
 @pytest.fixture
@@ -59,7 +139,9 @@ def drive():
         params = [param for group in optimizer.param_groups for param in group["params"]]
         for _ in range(steps):
             for param in params:
-                noise = torch.randn(*param.shape, 2, generator=random).bfloat16().half().double()
+                noise = (
+                    torch.randn(*param.shape, 2, generator=random, device="cpu").bfloat16().half().double()
+                )
                 param.grad = (
                     (torch.view_as_complex(noise) if param.is_complex() else noise[..., 0])
                     .to(param)

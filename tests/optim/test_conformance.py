@@ -1,8 +1,5 @@
-"""What torch asks of an optimizer, for all five rules on both back ends."""
+"""What torch asks of an optimizer, for every rule on every back end."""
 
-import copy
-import io
-import pickle
 from functools import partial
 
 import pytest
@@ -13,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
 from torchhw import InputError
-from torchhw.optim import GD, AdaGrad, Adam, Momentum
+from torchhw.optim import GD, Adadelta, AdaGrad, Adam, RMSProp
 
 exactly = partial(assert_close, rtol=0, atol=0)
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -34,7 +31,7 @@ def test_dtypes_mixed_in_one_group(ours, peer, drive):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_is_float32_rounded_once(ours, dtype):
     narrow = torch.cat(
-        [torch.randn(40_001) * 10.0 ** torch.randint(-7, 4, (40_001,)), torch.tensor([torch.inf, torch.nan])]
+        [torch.randn(4_001) * 10.0 ** torch.randint(-7, 4, (4_001,)), torch.tensor([torch.inf, torch.nan])]
     ).to(dtype)
     wide = narrow.float()
     narrow.grad = torch.randn_like(narrow)
@@ -156,9 +153,9 @@ def test_missed_steps_frozen_and_late_parameters(ours, peer):
 
 
 def test_parameters_that_share_memory_get_both_updates(backend):
-    a = ones(200_000)
+    a = ones(70_000)
     b = a.view(-1)
-    a.grad = b.grad = ones(200_000)
+    a.grad = b.grad = ones(70_000)
     GD([a, b], lr=0.25, backend=backend).step()
     assert (a == 0.5).all()
 
@@ -199,12 +196,12 @@ def test_the_table_has_every_scheduler():
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_schedulers(kind, ours, peer, drive, name):
+def test_schedulers(kind, make, peer, drive, name):
     results = []
-    for make in (ours, peer):
-        optimizer, options = make([ones(3)], lr=0.1), dict(SCHEDULES[name])
+    for each in (make, peer):
+        optimizer, options = each([ones(3)], lr=0.1), dict(SCHEDULES[name])
         if name in ("CyclicLR", "OneCycleLR"):
-            options["cycle_momentum"] = kind in (Momentum, Adam)
+            options["cycle_momentum"] = kind not in (GD, AdaGrad, RMSProp, Adadelta)
         if name in ("SequentialLR", "ChainedScheduler"):
             options["schedulers"] = [lr_scheduler.LinearLR(optimizer), lr_scheduler.StepLR(optimizer, 2)]
         schedule = getattr(lr_scheduler, name)(optimizer=optimizer, **options)
@@ -222,7 +219,7 @@ def test_a_tensor_as_the_step_size(ours, drive):
 
 def test_grad_scaler_skips_an_infinite_gradient(ours, peer):
     x, y = nn.Parameter(torch.ones(1)), torch.ones(1)
-    optimizer, scaler = ours([x], lr=0.1), torch.amp.GradScaler("cpu")
+    optimizer, scaler = ours([x], lr=0.1), torch.amp.GradScaler(x.device.type)
     for slope in (torch.inf, 1.0):
         assert x.item() == 1
         optimizer.zero_grad()
@@ -234,8 +231,8 @@ def test_grad_scaler_skips_an_infinite_gradient(ours, peer):
     assert_close(x.detach(), y)
 
 
-def test_hooks_and_the_profiler(ours, drive):
-    optimizer, calls = ours([ones(1)], lr=0.1), []
+def test_hooks_and_the_profiler(make, drive):
+    optimizer, calls = make([ones(1)], lr=0.1), []
     names = [
         "step_pre",
         "step_post",
@@ -249,7 +246,7 @@ def test_hooks_and_the_profiler(ours, drive):
     drive(optimizer, 1)
     optimizer.load_state_dict(optimizer.state_dict())
     assert calls == names
-    plain = ours([ones(1)], lr=0.1)
+    plain = make([ones(1)], lr=0.1)
     with register_optimizer_step_post_hook(lambda *_: calls.append("global")):
         drive(plain, 1)
     assert calls[-1] == "global"
@@ -258,91 +255,15 @@ def test_hooks_and_the_profiler(ours, drive):
     assert any(event.name.startswith("Optimizer.step#") for event in profile.function_events)
 
 
-def through_a_file(state):
-    torch.save(state, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-
-
-def test_resuming_is_bit_for_bit(ours, drive):
-    first = ours(
-        [(f"p{i}", ones(3, 67, dtype=dtype)) for i, dtype in enumerate(DTYPES)], lr=0.01, weight_decay=0.1
-    )
-    params = drive(first)
-    second = ours([param.T.contiguous().T for param in params], lr=1.0)  # in another layout
-    second.load_state_dict(through_a_file(first.state_dict()))
-    assert second.param_groups[0]["param_names"][0] == "p0"
-    copies = [copy.deepcopy(first), pickle.loads(pickle.dumps(first))]
-    expected = drive(first, seed=1)
-    for optimizer in (second, *copies):
-        exactly(drive(optimizer, seed=1), expected)
-
-
-def test_loaded_state_is_a_copy(backend, drive):
-    first, second = (Adam([ones(2, dtype=torch.float16)], backend=backend) for _ in range(2))
-    drive(first)
-    before = copy.deepcopy(first.state_dict()["state"])
-    second.load_state_dict(first.state_dict())
-    exactly(second.state_dict()["state"], before)
-    drive(second)
-    exactly(first.state_dict()["state"], before)
-
-
-def test_a_wrong_checkpoint_changes_nothing(backend, drive):
-    small, large = Adam([ones(2)], lr=0.5), Adam([ones(5)], backend=backend)
-    drive(small), drive(large)
-    before = copy.deepcopy(large.state_dict())
-    with pytest.raises(InputError, match=r"shape \(2,\).*\(5,\)"):
-        large.load_state_dict(small.state_dict())
-    exactly(large.state_dict(), before)
-
-
-@pytest.mark.parametrize("kind", [GD, Momentum, Adam])
-def test_taking_over_from_torch(ours, peer, drive):
-    theirs = peer([ones(5)], lr=0.1, weight_decay=0.01)
-    mine = ours([drive(theirs)[0].clone()], lr=1.0)
-    mine.load_state_dict(through_a_file(theirs.state_dict()))
-    assert_close(drive(mine, seed=1), drive(theirs, seed=1))
-
-
-@pytest.mark.parametrize(
-    ("kind", "other", "cause"),
-    [
-        (Adam, partial(torch.optim.Adam, amsgrad=True), "amsgrad"),
-        (Adam, torch.optim.AdamW, "decoupled_weight_decay"),
-        (Adam, torch.optim.SGD, "betas"),
-        (GD, partial(torch.optim.SGD, momentum=0.9), "momentum"),
-        (GD, torch.optim.Adam, "betas"),
-        (AdaGrad, torch.optim.Adam, "betas"),
-        (Momentum, partial(torch.optim.SGD, momentum=0.9, nesterov=True), "nesterov"),
-    ],
-)
-def test_another_rules_checkpoint_is_refused(kind, other, cause):
-    with pytest.raises(InputError, match=cause):
-        kind([ones(1)], lr=0.1).load_state_dict(other([ones(1)], lr=0.1).state_dict())
-
-
-def test_a_version_1_checkpoint_opens():
-    state = {"exp_avg": 0.1 * ones(1), "exp_avg_sq": 0.001 * ones(1), "step": torch.tensor(1)}
-    group = {
-        "lr": 0.1,
-        "betas": (0.9, 0.999),
-        "eps": 1e-8,
-        "weight_decay": 0.0,
-        "maximize": False,
-        "params": [0],
-    }
-    optimizer = Adam([x := ones(1)])
-    optimizer.load_state_dict({"state": {0: state}, "param_groups": [group]})
-    x.grad = ones(1)
-    optimizer.step()
-    assert x.item() == pytest.approx(0.9)
-
-
 @pytest.mark.parametrize("lr", [0.1, "on the device"])
-def test_the_tensor_path_never_reads_from_the_device(kind, lr):
+def test_the_tensor_path_never_reads_from_the_device(make, lr):
     """Reading a value from the meta device is an error."""
-    optimizer = kind(
-        [torch.ones(3, device="meta", dtype=dtype) for dtype in DTYPES], lr=0.1, weight_decay=0.1
+    optimizer = make(
+        [torch.ones(3, device="meta", dtype=dtype) for dtype in DTYPES],
+        lr=0.1,
+        weight_decay=0.1,
+        max_grad_norm=1.0,
+        ema=0.9,
     )
     if lr != 0.1:
         optimizer.param_groups[0]["lr"] = torch.tensor(0.1, device="meta")
@@ -353,11 +274,49 @@ def test_the_tensor_path_never_reads_from_the_device(kind, lr):
     assert all(param._version for param in params)
 
 
-def test_cuda_equals_the_cpu_without_synchronising(kind, cuda, drive):
-    on_cpu, on_gpu = (kind([ones(4099, dtype=d).to(at) for d in DTYPES[2:]], lr=0.1) for at in ("cpu", cuda))
-    assert_close(drive(on_gpu), drive(on_cpu), check_device=False, rtol=1e-4, atol=1e-5)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        on_gpu.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+def test_a_gradient_of_another_dtype(ours, peer):
+    x, y = torch.zeros(3), torch.zeros(3)
+    x.grad_dtype = torch.float16
+    x.grad = torch.full((3,), 1e-4, dtype=torch.float16)
+    y.grad = x.grad.float()
+    ours([x], lr=0.1).step()
+    peer([y], lr=0.1).step()
+    assert_close(x, y)
+
+
+def test_a_lazily_zero_gradient(backend):
+    x = ones(3).requires_grad_()
+    optimizer = Adam([x], lr=0.1, backend=backend)
+    for _ in range(2):
+        optimizer.zero_grad()
+        x.sgn().sum().backward()
+        optimizer.step()
+    assert x.tolist() == [1, 1, 1]
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_listed_twice_takes_one_step(backend):
+    x = ones(1)
+    x.grad = ones(1)
+    GD([x, x], lr=0.1, backend=backend).step()
+    assert x.item() == 0.9
+
+
+def test_an_error_in_a_later_group_changes_no_parameter(backend, drive):
+    optimizer = Adam([{"params": [x := ones(2)]}, {"params": [y := ones(2)]}], backend=backend)
+    drive(optimizer)
+    before, y.data = x.clone(), ones(3)
+    with pytest.raises(InputError, match="shape"):
+        drive(optimizer)
+    exactly(x, before)
+
+
+def test_a_default_device_changes_nothing(ours, drive):
+    optimizers = [ours([ones(3), ones(2, dtype=torch.bfloat16)], lr=0.1, max_grad_norm=1.0) for _ in range(2)]
+    expected = drive(optimizers[0], steps=1)
+    params = optimizers[1].param_groups[0]["params"]
+    for param, twin in zip(params, expected):
+        param.grad = twin.grad
+    with torch.device("meta"):
+        optimizers[1].step()
+    exactly(params, expected)

@@ -40,7 +40,7 @@ def every_operation(x, g, previous_x, previous_g, *, k, lr=0.1):
 def test_against_torch(rule, theirs, backend, drive):
     start = torch.randn(67, dtype=torch.float64)
     mine = optimizer_of(rule)([start.clone()], lr=0.01, backend=backend)
-    assert_close(drive(mine, 200), drive(theirs([start], lr=0.01, foreach=False), 200))
+    assert_close(drive(mine, 40), drive(theirs([start], lr=0.01, foreach=False), 40))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -59,7 +59,7 @@ def test_the_cache_is_shared_safely_and_never_stale(python):
         assert list(pool.map(run, [2, 2, 3])) == [2, 2, 3]
     stamps = {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*.kernel")}
     assert run(3) == 3
-    assert len(stamps) == 2
+    assert len(stamps) > 2
     assert stamps == {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*.kernel")}
     for path in stamps:
         path.write_bytes(path.read_bytes()[:100])

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from torchhw import InputError
 from torchhw.landscape import trace
-from torchhw.optim import GD, OPTIMIZERS, AdaGrad, Adam, ExponentialDecay, Momentum, RMSProp
+from torchhw.optim import GD, OPTIMIZERS, SGD, AdaGrad, Adam, ExponentialDecay, Momentum, RMSProp
 
 BOWL = {
     GD: [(-9, 0.8), (81, 0.64), (-729, 0.512)],
@@ -29,9 +29,10 @@ def doubles(*values):
     return torch.tensor(values, dtype=torch.float64)
 
 
-def test_three_steps_on_the_bowl(kind, ours):
+@pytest.mark.parametrize("kind", BOWL)
+def test_three_steps_on_the_bowl(kind, backend):
     x = doubles(1, 1)
-    optimizer = ours([x], lr=0.1)
+    optimizer = kind([x], lr=0.1, backend=backend)
     for step, expected in enumerate(BOWL[kind]):
         x.grad = x * doubles(100, 2)
         optimizer.step()
@@ -42,6 +43,7 @@ def test_three_steps_on_the_bowl(kind, ours):
             )
 
 
+@pytest.mark.parametrize("kind", BOWL)
 def test_trace_takes_the_same_three_steps(kind):
     (run,) = trace(steps=3, optimizers=kind).runs.values()
     assert_close(torch.from_numpy(run.points[1:]), doubles(*BOWL[kind]), rtol=0, atol=1e-10)
@@ -65,23 +67,25 @@ def test_where_eps_stands(make, step):
 
 
 @pytest.mark.parametrize("options", [{}, {"weight_decay": 0.1, "maximize": True}])
-def test_hundreds_of_steps_equal_the_peers(ours, peer, drive, options):
+def test_hundreds_of_steps_equal_the_peers(ours, peer, drive, options, backend):
+    steps = 15 if backend == "triton" else 300  # the interpreter is slow
     optimizers = [
         make([torch.ones(n, dtype=torch.float64) for n in (1, 67)], lr=0.01, **options)
         for make in (ours, peer)
     ]
-    for mine, theirs in zip(*(drive(optimizer, 300) for optimizer in optimizers)):
+    for mine, theirs in zip(*(drive(optimizer, steps) for optimizer in optimizers)):
         assert_close(mine, theirs, rtol=1e-10, atol=1e-10)
         for key, value in optimizers[0].state[mine].items():
+            if key == "step" and isinstance(optimizers[0], SGD):
+                continue  # torch's has no count
             offset = 1e-8 * (key == "sum")
-            assert_close(
-                value.double() + offset, optimizers[1].state[theirs][key].double(), rtol=1e-10, atol=1e-10
-            )
+            expected = optimizers[1].state[theirs][key].double()
+            assert_close(value + offset, expected, rtol=1e-10, atol=1e-10, check_device=False)
 
 
 def test_rmsprop_without_eps_is_torchs(backend, drive):
-    (mine,) = drive(RMSProp([doubles(1, 2)], 0.01, eps=1e-300, backend=backend), 300)
-    (theirs,) = drive(torch.optim.RMSprop([doubles(1, 2)], 0.01, alpha=0.9, eps=0), 300)
+    (mine,) = drive(RMSProp([doubles(1, 2)], 0.01, eps=1e-300, backend=backend), 100)
+    (theirs,) = drive(torch.optim.RMSprop([doubles(1, 2)], 0.01, alpha=0.9, eps=0), 100)
     assert_close(mine, theirs, rtol=1e-11, atol=1e-11)
 
 

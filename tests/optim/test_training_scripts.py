@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from torchhw.optim import AdamW
+
 
 def tied():
     model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7))
@@ -42,24 +44,24 @@ def train(model, optimizer, inputs, steps=10):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_models_with_accumulation_and_clipping(ours, peer, name):
+def test_models_with_accumulation_and_clipping(make, peer, name):
     model, inputs = MODELS[name]()
     twin = copy.deepcopy(model.double())
-    mine = train(model, ours(model.named_parameters(), lr=0.01), inputs)
+    mine = train(model, make(model.named_parameters(), lr=0.01), inputs)
     assert_close(mine, train(twin, peer(twin.parameters(), lr=0.01), inputs))
 
 
-def test_autocast(ours, peer):
+def test_autocast(make, peer):
     model, inputs = nn.Linear(5, 2), torch.randn(8, 5)
     results = []
-    for make, own in ((peer, copy.deepcopy(model)), (ours, model)):
+    for each, own in ((peer, copy.deepcopy(model)), (make, model)):
         with torch.autocast("cpu"):
-            results.append(train(own, make(own.parameters(), lr=0.01), inputs, steps=1))
+            results.append(train(own, each(own.parameters(), lr=0.01), inputs, steps=1))
     assert_close(*results)
 
 
 @pytest.mark.parametrize("whole_step", [False, True])
-def test_torch_compile_does_not_recompile(ours, whole_step):
+def test_torch_compile_does_not_recompile(backend, whole_step):
     torch.compiler.reset()
     model, inputs = nn.Linear(5, 2), torch.randn(8, 5)
     twin, graphs, counts = copy.deepcopy(model), [], set()
@@ -69,7 +71,7 @@ def test_torch_compile_does_not_recompile(ours, whole_step):
         return graph
 
     def run(own, compile_):
-        optimizer = ours(own.parameters(), lr=0.01)
+        optimizer = AdamW(own.parameters(), lr=0.01, max_grad_norm=1.0, backend=backend)
         forward = own if whole_step else compile_(own)
 
         def step():
@@ -88,10 +90,10 @@ def test_torch_compile_does_not_recompile(ours, whole_step):
     assert graphs and len(counts) == 1
 
 
-def test_accelerate(ours, peer):
+def test_accelerate(make, peer):
     from accelerate import Accelerator
 
     model, inputs = MODELS["mlp"]()
     twin = copy.deepcopy(model.double())
-    model, optimizer = Accelerator(cpu=True).prepare(model, ours(model.parameters(), lr=0.01))
+    model, optimizer = Accelerator(cpu=True).prepare(model, make(model.parameters(), lr=0.01))
     assert_close(train(model, optimizer, inputs), train(twin, peer(twin.parameters(), lr=0.01), inputs))

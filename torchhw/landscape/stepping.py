@@ -9,8 +9,11 @@ from torch import Tensor
 
 from torchhw.errors import InputError
 from torchhw.optim import OPTIMIZERS, RuleOptimizer
-from torchhw.optim.engine.recording import signature_of
-from torchhw.optim.optimizers import OptimizerLike, optimizer_class
+from torchhw.optim.choice import OptimizerLike, optimizer_class, program_of
+from torchhw.optim.engine.analysis import effective_rate
+from torchhw.optim.engine.nodes import G, Node, X, in_order
+from torchhw.optim.engine.recording import Recorder, signature_of
+from torchhw.optim.engine.replay import replay
 
 Optimizers = OptimizerLike | Iterable[OptimizerLike] | None
 
@@ -38,7 +41,7 @@ def chosen(optimizers: Optimizers, hyperparameters: Mapping[str, Any]) -> dict[s
     listed = [optimizers] if isinstance(optimizers, (str, type)) else optimizers or OPTIMIZERS
     choices = {}
     for kind in map(optimizer_class, listed):
-        takes = signature_of(kind.rule).hyperparameters
+        takes = hyperparameters_of(kind)
         own = {name: value for name, value in hyperparameters.items() if name in takes}
         choices[kind.__name__.lower()] = Choice(kind, own)
     used = {name for choice in choices.values() for name in choice.hyperparameters}
@@ -47,16 +50,59 @@ def chosen(optimizers: Optimizers, hyperparameters: Mapping[str, Any]) -> dict[s
     return choices
 
 
-def apply_rule(
-    kind: type[RuleOptimizer], x: Tensor, g: Tensor, states: list[Tensor], k: int, settings: Mapping[str, Any]
-) -> tuple[Tensor, list[Tensor]]:
-    signature = signature_of(kind.rule)
-    named = {name: settings[name] for name in signature.hyperparameters}
-    if signature.counts_steps:
-        named["k"] = x.new_tensor(k, device="cpu")
-    returned = kind.rule(x, g, *states, **named)
-    new_x, *new_states = returned if isinstance(returned, (tuple, list)) else [returned]
-    return new_x, new_states
+class ReplayedRule:
+    """An optimizer's recorded rule and its states, for plain tensors: the very recording that it steps with.
+
+    `settings` decide the rule's branches. `varied` replaces some of them with a tensor of one value a run.
+    """
+
+    def __init__(
+        self, kind: type[RuleOptimizer], settings: Mapping[str, Any], varied: Mapping[str, Any] | None = None
+    ) -> None:
+        self.kind, self.program = kind, program_of(kind, settings)
+        self.settings = {**settings, **(varied or {})}
+        self.taken = 0
+        self._values: dict[Node, Any] = {}  # of every node in the last step
+        self._kept: dict[Node, Any] = {old: old.value for old, _ in self.program.updates}
+        in_use = {name: node for name, node in Recorder(kind).states.items() if node in self._kept}
+        self._states, self.state_names = list(in_use.values()), list(in_use)
+        self._rate = effective_rate(self.program)
+        self._rate_nodes = [x for x in in_order(filter(None, [self._rate])) if x not in self.program.nodes]
+
+    def step(self, x: Tensor, g: Tensor) -> Tensor:
+        """The new x."""
+        self._values = replay(self.program.nodes, self._kept | {X: x, G: g}, self.settings)
+        self._kept = {old: self._values[new] for old, new in self.program.updates}
+        self.taken += 1
+        return self._kept[X]  # type: ignore[no-any-return]
+
+    def states(self, like: Tensor) -> list[Tensor]:
+        """The states named in `state_names`, each with the shape of `like`."""
+        return [_spread(self._kept[node], like) for node in self._states]
+
+    def effective_lr(self, x: Tensor, g: Tensor) -> Tensor:
+        """The factor on the gradient in the last step, which began at x."""
+        rate = None
+        if self.kind.effective_lr is not RuleOptimizer.effective_lr:
+            rate = self.kind.effective_lr(*self.states(x), k=self.taken, **self.settings)
+        if rate is None and self._rate:
+            rate = replay(self._rate_nodes, self._values, self.settings)[self._rate]
+        return (x - self._kept[X]) / g if rate is None else _spread(rate, x)
+
+    def shown_settings(self) -> dict[str, Any]:
+        """The hyperparameters, without options that are switched off."""
+        read = {node.name for node in self.program.numbers}
+        names = hyperparameters_of(self.kind)
+        return {name: self.settings[name] for name in names if name in read or self.settings[name]}
+
+
+def _spread(value: Tensor | float, like: Tensor) -> Tensor:
+    return value.expand_as(like) if isinstance(value, Tensor) else torch.full_like(like, value)
+
+
+def hyperparameters_of(kind: type[RuleOptimizer]) -> tuple[str, ...]:
+    """The rule's own, and the weight decay that every optimizer has."""
+    return tuple(dict.fromkeys([*signature_of(kind.rule).hyperparameters, "weight_decay"]))
 
 
 def blown_up(values: Tensor, first_value: Tensor, first_gradient: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Thousands of hyperparameter settings at once: each is a column of one tensor, under the same rule."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from torchhw.landscape.stepping import (
     STEPS_PER_READ,
     Choice,
     Optimizers,
-    apply_rule,
+    ReplayedRule,
     blown_up,
     chosen,
     given,
@@ -24,8 +24,8 @@ from torchhw.landscape.stepping import (
 )
 from torchhw.landscape.surface import Function, Surface
 from torchhw.optim import GD, Momentum, RuleOptimizer
+from torchhw.optim.choice import settings_of
 from torchhw.optim.engine.recording import signature_of
-from torchhw.optim.optimizers import settings_of
 from torchhw.progress import Callback, Progress, silent
 
 _USUAL_LRS = np.geomspace(1e-4, 10, 501)  # a hundred to each power of ten
@@ -137,7 +137,7 @@ def _map(
     varied = next((each for each in _COEFFICIENT_NAMES if each in takes), None)
     if varied is None:
         grid = grid._replace(coefficients=np.zeros(1))
-    race = _Race(surface, choice.kind, _settings(choice, varied, grid, surface.device), steps, tolerance)
+    race = _Race(surface, _Runs(choice, varied, grid, surface.device), steps, tolerance)
 
     reported = [*range(_STEPS_PER_REPORT, steps, _STEPS_PER_REPORT), steps]
     shares = read_back(race.shares_converged(reported), STEPS_PER_READ // _STEPS_PER_REPORT)
@@ -159,18 +159,34 @@ def _map(
     )
 
 
-def _settings(choice: Choice, varied: str | None, grid: _Grid, device: torch.device) -> dict[str, Any]:
-    """The rule's hyperparameters, in which the step size and the coefficient have a value for each run."""
-    settings = settings_of(choice.kind, 0.0, choice.hyperparameters)
-    axes = np.meshgrid(grid.lrs, grid.coefficients)
-    lr, coefficient = (torch.from_numpy(axis.flatten()).to(device) for axis in axes)
-    settings["lr"] = lr
-    if varied == "betas":
-        _, *other_betas = settings["betas"]
-        settings["betas"] = (coefficient, *other_betas)
-    elif varied:
-        settings[varied] = coefficient
-    return settings
+class _Runs:
+    """One rule under every setting of a grid: each run is a column."""
+
+    def __init__(self, choice: Choice, varied: str | None, grid: _Grid, device: torch.device) -> None:
+        axes = np.meshgrid(grid.lrs, grid.coefficients)
+        lr, self.coefficient = (torch.from_numpy(axis.flatten()).to(device) for axis in axes)
+        settings = settings_of(choice.kind, grid.lrs[0], choice.hyperparameters)
+
+        def with_coefficient(value: Any) -> dict[str, Any]:
+            if varied == "betas":
+                _, *other_betas = settings["betas"]
+                return {"betas": (value, *other_betas)}
+            return {varied: value} if varied else {}
+
+        by_run = {"lr": lr, **with_coefficient(self.coefficient)}
+        self.rule, self.rule_at_zero = (
+            ReplayedRule(choice.kind, settings | with_coefficient(float(value)), by_run)
+            for value in (grid.coefficients[-1], grid.coefficients[0])
+        )
+        self.branches = self.rule.program != self.rule_at_zero.program  # as SGD does on its momentum
+
+    def step(self, x: Tensor, g: Tensor) -> Tensor:
+        moved = self.rule.step(x, g)
+        return (
+            torch.where(self.coefficient == 0, self.rule_at_zero.step(x, g), moved)
+            if self.branches
+            else moved
+        )
 
 
 def _limits_in_theory(surface: Surface, kind: type[RuleOptimizer], momenta: np.ndarray) -> np.ndarray | None:
@@ -188,19 +204,11 @@ class _Race:
     The points, gradients and states are (variable, run). Nothing here waits for the device.
     """
 
-    def __init__(
-        self,
-        surface: Surface,
-        kind: type[RuleOptimizer],
-        settings: Mapping[str, Any],
-        steps: int,
-        tolerance: float,
-    ) -> None:
-        self.surface, self.kind, self.settings = surface, kind, settings
+    def __init__(self, surface: Surface, runs: _Runs, steps: int, tolerance: float) -> None:
+        self.surface, self.runs = surface, runs
         self.steps, self.tolerance = steps, tolerance
         self.taken = 0
-        self.points = surface.starts(len(settings["lr"]))
-        self.states = [torch.zeros_like(self.points) for _ in signature_of(kind.rule).states]
+        self.points = surface.starts(len(runs.coefficient))
         self.evaluate()
         self.first_value, self.first_gradient = self.values[0], self.gradients[:, 0]
         self.small_square = tolerance**2 * self.first_gradient.square().sum()
@@ -214,9 +222,7 @@ class _Race:
 
     def step(self) -> None:
         self.taken = k = self.taken + 1
-        self.points, self.states = apply_rule(
-            self.kind, self.points, self.gradients, self.states, k, self.settings
-        )
+        self.points = self.runs.step(self.points, self.gradients)
         self.evaluate()
         self.last_large_step.masked_fill_(self.squared_norms > self.small_square, k)
         if k > 0.75 * self.steps:

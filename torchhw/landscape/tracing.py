@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from torchhw.landscape.stepping import (
     MAX_STEPS,
     STEPS_PER_READ,
     Optimizers,
-    apply_rule,
+    ReplayedRule,
     blown_up,
     chosen,
     given,
@@ -24,8 +24,7 @@ from torchhw.landscape.stepping import (
 )
 from torchhw.landscape.surface import Function, Surface
 from torchhw.optim import RuleOptimizer
-from torchhw.optim.engine.recording import signature_of
-from torchhw.optim.optimizers import settings_of
+from torchhw.optim.choice import settings_of
 from torchhw.progress import Callback, Progress, silent
 
 _MOST_RATE_CURVES = 8  # the callback gets the effective learning rates of the first variables only
@@ -168,19 +167,15 @@ def _row_type(variables: int, states: int) -> np.dtype[np.void]:
     )
 
 
-def _rows(surface: Surface, kind: type[RuleOptimizer], settings: Mapping[str, Any]) -> Iterator[Tensor]:
+def _rows(surface: Surface, rule: ReplayedRule) -> Iterator[Tensor]:
     """The descent itself, without end: a row for the start, and one after each step."""
     x = surface.starts(1)
-    states = [torch.zeros_like(x) for _ in signature_of(kind.rule).states]
-    ones = torch.ones_like(x)  # spreads a rate that is one number over the variables
-    rate: Tensor | float = torch.nan
-    for k in count():
+    rate = torch.full_like(x, torch.nan)
+    while True:
         value, gradient = surface.value_and_gradient(x)
-        yield torch.cat([x, value[None], gradient, ones * rate, *states]).ravel()
-        moved, states = apply_rule(kind, x, gradient, states, k + 1, settings)
-        known = kind.effective_lr(*states, k=k + 1, **settings)
-        rate = (x - moved) / gradient if known is None else known
-        x = moved
+        yield torch.cat([x, value[None], gradient, rate, *rule.states(x)]).ravel()
+        moved = rule.step(x, gradient)
+        x, rate = moved, rule.effective_lr(x, gradient)
 
 
 def _follow(
@@ -192,32 +187,32 @@ def _follow(
     callback: Callback,
 ) -> Path:
     """Record a run until its last step, or its last finite point."""
-    rows = np.empty(steps + 1, _row_type(len(surface.variables), len(signature_of(kind.rule).states)))
+    rule = ReplayedRule(kind, settings)
+    rows = np.empty(steps + 1, _row_type(len(surface.variables), len(rule.state_names)))
     as_numbers = rows.view(float).reshape(len(rows), -1)  # the same memory, without the names
-    descent = islice(_rows(surface, kind, settings), len(rows))
+    descent = islice(_rows(surface, rule), len(rows))
     for step, numbers in enumerate(read_back(descent, STEPS_PER_READ)):
         as_numbers[step] = numbers
         row = rows[step]
         if not (math.isfinite(row["value"]) and np.isfinite(row["point"]).all()):
-            return _path(kind, settings, rows[:step], overflowed=True)
+            return _path(rule, rows[:step], overflowed=True)
         curves = {"loss": row["value"]}
         if step > 0:
             rates = zip(surface.variables[:_MOST_RATE_CURVES], row["effective_lr"])
             curves |= {f"effective_lr/{variable}": rate for variable, rate in rates}
         callback(Progress(name, step, steps, curves))
-    return _path(kind, settings, rows, overflowed=False)
+    return _path(rule, rows, overflowed=False)
 
 
-def _path(kind: type[RuleOptimizer], settings: Mapping[str, Any], rows: np.ndarray, overflowed: bool) -> Path:
-    signature = signature_of(kind.rule)
+def _path(rule: ReplayedRule, rows: np.ndarray, overflowed: bool) -> Path:
     values, gradients = torch.from_numpy(rows["value"]), torch.from_numpy(rows["gradient"])
     return Path(
-        label=kind.__name__,
-        settings={name: settings[name] for name in signature.hyperparameters},
+        label=rule.kind.__name__,
+        settings=rule.shown_settings(),
         points=rows["point"],
         values=rows["value"],
         gradients=rows["gradient"],
-        states={name: rows["states"][:, place] for place, name in enumerate(signature.states)},
+        states={name: rows["states"][:, place] for place, name in enumerate(rule.state_names)},
         effective_lrs=rows["effective_lr"],
         diverged=overflowed or bool(blown_up(values[-1], values[0], gradients[0])) or _running_away(values),
     )

@@ -1,79 +1,241 @@
-"""The five optimizers. Their states have torch's names, so that checkpoints and tools carry over.
+"""The five textbook optimizers. Their rules are in rules.py.
 
-Each also takes `weight_decay=0.0`, `maximize=False` and `backend="auto"`: see `RuleOptimizer`.
+Their states have torch's names, so that checkpoints and tools carry over.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchhw.errors import InputError, require_choice
-from torchhw.optim import rules
+from torchhw.errors import InputError
+from torchhw.optim import family_rules, rules
 from torchhw.optim.base import RuleOptimizer
+from torchhw.optim.options import ADAMS_RANGES, arguments
 
 
 class GD(RuleOptimizer):
-    """Gradient descent: `x -= lr * g`. Equals `torch.optim.SGD`."""
+    """Gradient descent: `x -= lr * g`. Equals `torch.optim.SGD`.
+
+    Args:
+        params: The tensors to optimize, or groups of them with options of their own.
+        lr: The step size.
+        weight_decay: Adds `weight_decay * x` to the gradient.
+        maximize, max_grad_norm, ema, lazy, backend, foreach, fused: See `RuleOptimizer`.
+
+    Example:
+        >>> import torch
+        >>> from torchhw.optim import GD
+        >>> x = torch.ones(2)
+        >>> x.grad = torch.tensor([4.0, 0.5])
+        >>> optimizer = GD([x], lr=0.1)
+        >>> optimizer.step()
+        >>> x
+        tensor([0.6000, 0.9500])
+    """
 
     rule = staticmethod(rules.gd)
+    torch_options: ClassVar = {"momentum": 0, "dampening": 0, "nesterov": False}
 
-    @staticmethod
-    def effective_lr(*states: Tensor, **settings: Any) -> Any:
-        return settings["lr"]
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor,
+        *,
+        weight_decay: float = 0.0,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        ema: float | None = None,
+        lazy: bool = False,
+        backend: str = "auto",
+        foreach: bool | None = None,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(**arguments(locals()))
 
 
 class Momentum(RuleOptimizer):
-    """`v = momentum * v + g`, then `x -= lr * v`. Equals `torch.optim.SGD(momentum=…)`."""
+    """Descent along a velocity, which adds up past gradients. Equals `torch.optim.SGD(momentum=…)`.
+
+        v = momentum * v + g
+        x -= lr * v
+
+    Args:
+        params: The tensors to optimize, or groups of them with options of their own.
+        lr: The step size.
+        momentum: The share of the velocity that each step keeps, in [0, 1).
+        weight_decay: Adds `weight_decay * x` to the gradient.
+        maximize, max_grad_norm, ema, lazy, backend, foreach, fused: See `RuleOptimizer`.
+
+    Example:
+        >>> import torch
+        >>> from torchhw.optim import Momentum
+        >>> x = torch.ones(2)
+        >>> x.grad = torch.tensor([4.0, 0.5])
+        >>> optimizer = Momentum([x], lr=0.05, momentum=0.5)
+        >>> for _ in range(2):
+        ...     optimizer.step()
+        >>> x
+        tensor([0.5000, 0.9375])
+    """
 
     rule = staticmethod(rules.momentum)
     state_names = ("momentum_buffer",)
-    effective_lr = staticmethod(GD.effective_lr)
+    torch_options: ClassVar = {"dampening": 0, "nesterov": False}
 
-    def __init__(self, params: ParamsT, lr: float | Tensor, momentum: float = 0.9, **options: Any) -> None:
-        super().__init__(params, lr, momentum=momentum, **options)
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor,
+        momentum: float = 0.9,
+        *,
+        weight_decay: float = 0.0,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        ema: float | None = None,
+        lazy: bool = False,
+        backend: str = "auto",
+        foreach: bool | None = None,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(**arguments(locals()))
 
 
 class AdaGrad(RuleOptimizer):
-    """`s += g²`, then `x -= lr * g / sqrt(s + eps)`. torch's Adagrad adds `eps` outside the root."""
+    """A step size for each element, which falls as its squared gradients add up.
+
+        s += g²
+        x -= lr * g / sqrt(s + eps)
+
+    torch's Adagrad adds `eps` outside the root.
+
+    Args:
+        params: The tensors to optimize, or groups of them with options of their own.
+        lr: The step size.
+        eps: Keeps the divisor above zero.
+        weight_decay: Adds `weight_decay * x` to the gradient.
+        maximize, max_grad_norm, ema, lazy, backend, foreach, fused: See `RuleOptimizer`.
+
+    Example:
+        >>> import torch
+        >>> from torchhw.optim import AdaGrad
+        >>> x = torch.ones(2)
+        >>> x.grad = torch.tensor([4.0, 0.5])
+        >>> optimizer = AdaGrad([x], lr=0.1)
+        >>> for _ in range(2):
+        ...     optimizer.step()
+        >>> x
+        tensor([0.8293, 0.8293])
+    """
 
     rule = staticmethod(rules.adagrad)
     state_names = ("sum",)
 
-    def __init__(self, params: ParamsT, lr: float | Tensor, eps: float = 1e-8, **options: Any) -> None:
-        super().__init__(params, lr, eps=eps, **options)
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor,
+        eps: float = 1e-8,
+        *,
+        weight_decay: float = 0.0,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        ema: float | None = None,
+        lazy: bool = False,
+        backend: str = "auto",
+        foreach: bool | None = None,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(**arguments(locals()))
 
-    @staticmethod
-    def effective_lr(*states: Tensor, **settings: Any) -> Any:
-        return settings["lr"] / torch.sqrt(states[0] + settings["eps"])
+    def _adopt_group(self, saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+        if "lr_decay" in saved:
+            raise InputError("the checkpoint is torch's Adagrad's, whose eps stands outside the root")
+        return super()._adopt_group(saved, own)
 
 
 class RMSProp(RuleOptimizer):
-    """`s = gamma * s + (1 - gamma) * g²`, then `x -= lr * g / sqrt(s + eps)`.
+    """AdaGrad with a moving average in place of the sum, so that step sizes can rise again.
+
+        s = gamma * s + (1 - gamma) * g²
+        x -= lr * g / sqrt(s + eps)
 
     torch's RMSprop adds `eps` outside the root, and calls `gamma` `alpha`, with a default of 0.99.
+
+    Args:
+        params: The tensors to optimize, or groups of them with options of their own.
+        lr: The step size.
+        gamma: The share of `s` that each step keeps, in [0, 1).
+        eps: Keeps the divisor above zero.
+        weight_decay: Adds `weight_decay * x` to the gradient.
+        maximize, max_grad_norm, ema, lazy, backend, foreach, fused: See `RuleOptimizer`.
+
+    Example:
+        >>> import torch
+        >>> from torchhw.optim import RMSProp
+        >>> x = torch.ones(2)
+        >>> x.grad = torch.tensor([4.0, 0.5])
+        >>> optimizer = RMSProp([x], lr=0.1, gamma=0.75)
+        >>> optimizer.step()
+        >>> x
+        tensor([0.8000, 0.8000])
     """
 
     rule = staticmethod(rules.rmsprop)
     state_names = ("square_avg",)
-    effective_lr = staticmethod(AdaGrad.effective_lr)
 
     def __init__(
-        self, params: ParamsT, lr: float | Tensor, gamma: float = 0.9, eps: float = 1e-8, **options: Any
+        self,
+        params: ParamsT,
+        lr: float | Tensor,
+        gamma: float = 0.9,
+        eps: float = 1e-8,
+        *,
+        weight_decay: float = 0.0,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        ema: float | None = None,
+        lazy: bool = False,
+        backend: str = "auto",
+        foreach: bool | None = None,
+        fused: bool | None = None,
     ) -> None:
-        super().__init__(params, lr, gamma=gamma, eps=eps, **options)
+        super().__init__(**arguments(locals()))
 
 
 class Adam(RuleOptimizer):
-    """Moving averages `m` of g and `v` of g², each corrected for starting at zero.
+    """Moving averages of g and g², each corrected for starting at zero. Equals `torch.optim.Adam`.
 
-    `x -= lr * (m / (1 - b1^k)) / (sqrt(v / (1 - b2^k)) + eps)`. Equals `torch.optim.Adam`.
+        m = b1 * m + (1 - b1) * g
+        v = b2 * v + (1 - b2) * g²
+        x -= lr * (m / (1 - b1^k)) / (sqrt(v / (1 - b2^k)) + eps)
+
+    Args:
+        params: The tensors to optimize, or groups of them with options of their own.
+        lr: The step size.
+        betas: (b1, b2): the shares of `m` and of `v` that each step keeps.
+        eps: Keeps the divisor above zero.
+        weight_decay: Adds `weight_decay * x` to the gradient.
+        amsgrad: Divide by the largest `v` so far.
+        decoupled_weight_decay: Multiply x by `1 - lr * weight_decay` instead, as AdamW does.
+        maximize, max_grad_norm, ema, lazy, backend, foreach, fused: See `RuleOptimizer`.
+        capturable, differentiable: torch's options; only False is accepted.
+
+    Example:
+        >>> import torch
+        >>> from torchhw.optim import Adam
+        >>> x = torch.ones(2)
+        >>> x.grad = torch.tensor([4.0, 0.5])
+        >>> optimizer = Adam([x], lr=0.1)
+        >>> optimizer.step()
+        >>> x
+        tensor([0.9000, 0.9000])
     """
 
-    rule = staticmethod(rules.adam)
-    state_names = ("exp_avg", "exp_avg_sq")
+    rule = staticmethod(family_rules.adam)  # the textbook's, inside torch's two options
+    state_names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+    ranges = ADAMS_RANGES
 
     def __init__(
         self,
@@ -82,37 +244,24 @@ class Adam(RuleOptimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
-        **options: Any,
+        amsgrad: bool = False,
+        *,
+        decoupled_weight_decay: bool = False,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        ema: float | None = None,
+        lazy: bool = False,
+        backend: str = "auto",
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
     ) -> None:
-        super().__init__(params, lr, betas=betas, eps=eps, weight_decay=weight_decay, **options)
+        super().__init__(**arguments(locals()))
 
-    @classmethod
-    def check(cls, group: Mapping[str, Any]) -> None:
-        if not isinstance(group["betas"], (tuple, list)) or len(group["betas"]) != 2:
-            raise InputError(f"betas must be two numbers; got {group['betas']!r}")
-        super().check(group)
-
-    @staticmethod
-    def effective_lr(*states: Tensor, **settings: Any) -> Any:
-        correction = 1 - settings["betas"][1] ** settings["k"]
-        return settings["lr"] / (torch.sqrt(states[1] / correction) + settings["eps"])
-
-
-OPTIMIZERS: dict[str, type[RuleOptimizer]] = {
-    kind.__name__.lower(): kind for kind in (GD, Momentum, AdaGrad, RMSProp, Adam)
-}
-OptimizerLike = str | type[RuleOptimizer]
-
-
-def optimizer_class(optimizer: OptimizerLike) -> type[RuleOptimizer]:
-    """One of the five by name, in any letter case, or any subclass of `RuleOptimizer`."""
-    if isinstance(optimizer, type) and issubclass(optimizer, RuleOptimizer):
-        return optimizer
-    name = optimizer.lower() if isinstance(optimizer, str) else optimizer
-    require_choice("optimizer", name, OPTIMIZERS)
-    return OPTIMIZERS[name]
-
-
-def settings_of(kind: type[RuleOptimizer], lr: float, options: Mapping[str, Any]) -> dict[str, Any]:
-    """An optimizer's checked hyperparameters, with its defaults filled in."""
-    return kind([torch.zeros(1)], lr=lr, **options).defaults
+    def _adopt_group(self, saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+        group = super()._adopt_group(saved, own)
+        # Of Adam's checkpoints only our earliest lack `amsgrad`, and they lack these options too.
+        if "amsgrad" not in saved and ("foreach" in saved or "decoupled_weight_decay" in saved):
+            raise InputError("the checkpoint has no amsgrad, so it is RAdam's or Adamax's, not Adam's")
+        return group

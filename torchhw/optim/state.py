@@ -1,6 +1,6 @@
 """A parameter's optimizer state: making it, and bringing saved state back into shape."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,72 +8,71 @@ import torch
 from torch import Tensor
 
 from torchhw.errors import InputError
-from torchhw.optim.engine.batches import in_plain_memory
+from torchhw.optim.engine.backends import is_plain
+from torchhw.optim.engine.nodes import STEPS_TAKEN, Program
+from torchhw.optim.engine.precision import state_dtype
+from torchhw.optim.whole_update import AVERAGE, REMAINDER
 
-STEP = "step"
+State = Mapping[Tensor, dict[str, Any]]
 _LARGE = 32_768  # elements: from here on torch uses threads
 
-# Options of torch's optimizers that change the rule, and those that only choose how torch runs it.
-_OTHER_RULES = (
-    "amsgrad",
-    "nesterov",
-    "dampening",
-    "momentum",
-    "centered",
-    "lr_decay",
-    "betas",
-    "gamma",
-    "eps",
-)
-_TORCH_ONLY = ("foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay", *_OTHER_RULES)
+
+def conform(state: dict[str, Any], param: Tensor, program: Program) -> None:
+    """Give `state` all that the program needs, in the shape, dtype and device that `param` calls for."""
+    # torch's SGD counts no steps, but its velocity shows that the first is over.
+    own_states = [node.name for node in program.states if node.name not in (AVERAGE, REMAINDER)]
+    has_stepped = bool(own_states) and all(state.get(key) is not None for key in own_states)
+    for node in program.tallies:
+        value = state.get(node.name)
+        if value is None:
+            state[node.name] = as_tally(1 if node is STEPS_TAKEN and has_stepped else node.value)
+        elif not (
+            isinstance(value, Tensor) and value.dtype == torch.float64 and value.is_cpu and not value.dim()
+        ):
+            state[node.name] = as_tally(value)
+    for node in program.states:
+        value = state.get(node.name)
+        if value is None:
+            state[node.name] = as_state(AVERAGE, param, param) if node.name == AVERAGE else _zeros(param)
+        elif (value.shape, value.dtype, value.device) != (
+            param.shape,
+            state_dtype(param.dtype),
+            param.device,
+        ):
+            state[node.name] = as_state(node.name, value, param)
 
 
-def state_dtype(param: Tensor) -> torch.dtype:
-    """At least float32: in half precision a sum of squares stalls or underflows."""
-    return torch.promote_types(param.dtype, torch.float32)
+def as_tally(value: Any) -> Tensor:
+    """A state of one number. It is a float, as torch's optimizers ask, and one that counts exactly."""
+    return torch.tensor(float(value), dtype=torch.float64, device="cpu")
 
 
-def conform(state: dict[str, Any], param: Tensor, keys: Sequence[str], copy: bool = False) -> None:
-    """Give `state` every key, each in the shape, dtype, device and layout that `param` calls for."""
-    for key in keys:
-        value = state.get(key)
-        if key == STEP:
-            is_counter = isinstance(value, Tensor) and value.dtype == torch.int64 and value.is_cpu
-            if copy or not is_counter or state[key].dim():
-                state[key] = torch.tensor(0 if value is None else int(value), device="cpu")
-        elif value is None:
-            state[key] = _zeros(param)
-        elif value.shape != param.shape:
-            raise InputError(
-                f"optimizer state {key!r} has shape {tuple(value.shape)}, "
-                f"but its parameter has shape {tuple(param.shape)}"
-            )
-        elif copy or value.dtype != state_dtype(param) or value.device != param.device:
-            dense = value.to_dense() if value.is_sparse else value
-            state[key] = torch.empty_like(param, dtype=state_dtype(param)).copy_(dense.detach())
+def as_state(key: str, value: Tensor, param: Tensor) -> Tensor:
+    """A copy of `value` in the form of a state of `param`."""
+    if value.shape != param.shape:
+        raise InputError(
+            f"optimizer state {key!r} has shape {tuple(value.shape)}, "
+            f"but its parameter has shape {tuple(param.shape)}"
+        )
+    return _zeros(param).copy_(value.detach().to_dense() if value.is_sparse else value.detach())
+
+
+@torch.no_grad()
+def follow_with_average(params: Iterable[Tensor], state: State, decay: float) -> None:
+    """Move the averages of parameters that no kernel has visited in full: they idle, or are sparse."""
+    for param in params:
+        own = state.get(param, {})
+        if AVERAGE in own:
+            weights = param + own[REMAINDER] if REMAINDER in own else param
+            own[AVERAGE].lerp_(weights.to(own[AVERAGE].dtype), 1 - decay)
 
 
 def _zeros(param: Tensor) -> Tensor:
-    dtype = state_dtype(param)
-    if not in_plain_memory(param) or param.numel() < _LARGE:
+    dtype = state_dtype(param.dtype)
+    if not (param.is_cpu and is_plain(param)) or param.numel() < _LARGE:
         return torch.zeros_like(param, dtype=dtype)
     # numpy asks for huge pages, which speed up every step. And torch would fill a large tensor on its
     # threads, which hangs in a forked child.
     memory = torch.from_numpy(np.zeros(param.numel() * dtype.itemsize, np.uint8)).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(
-        memory, 0, param.shape, torch.empty_like(param).stride()
-    )
-
-
-def adopt_group(saved: Mapping[str, Any], hyperparameters: Sequence[str], rule_name: str) -> dict[str, Any]:
-    """A saved parameter group without torch's own options, if it describes the same rule."""
-    if missing := [name for name in hyperparameters if name not in saved]:
-        raise InputError(f"the checkpoint is not {rule_name}'s: it has no {', '.join(missing)}")
-    foreign = [name for name in _OTHER_RULES if saved.get(name) and name not in hyperparameters]
-    if saved.get("decoupled_weight_decay") and saved.get("weight_decay"):
-        foreign += [] if "weight_decay" in hyperparameters else ["decoupled_weight_decay"]
-    if foreign:
-        raise InputError(f"the checkpoint uses {', '.join(foreign)}, which {rule_name} does not have")
-    return {
-        name: value for name, value in saved.items() if name in hyperparameters or name not in _TORCH_ONLY
-    }
+    strides = torch.empty_like(param).stride()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(memory, 0, param.shape, strides)

@@ -1,66 +1,42 @@
-"""Stand-ins for tensors that record what a rule does to them."""
+"""What a rule may do. It is called on symbols: stand-ins for tensors, which note each operation.
 
-import operator
+Whatever would mean one thing on symbols and another on tensors is refused.
+"""
+
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
-import torch
-
-
-class Operation(NamedTuple):
-    source: str  # in a numba kernel
-    eager: Callable[..., Any]  # on tensors
-
-
-def _either(on_tensors: Callable[..., Any]) -> Callable[..., Any]:
-    """Let a torch function take plain numbers too."""
-    return lambda *operands: on_tensors(
-        *(torch.tensor(x, dtype=torch.float64) if isinstance(x, float) else x for x in operands)
-    )
-
-
-OPERATIONS = {
-    "add": Operation("{} + {}", operator.add),
-    "sub": Operation("{} - {}", operator.sub),
-    "mul": Operation("{} * {}", operator.mul),
-    "div": Operation("{} / {}", _either(torch.div)),
-    "pow": Operation("{} ** {}", operator.pow),
-    "neg": Operation("-{}", operator.neg),
-    "abs": Operation("abs({})", abs),
-    "where": Operation("{1} if {0} else {2}", _either(lambda test, a, b: torch.where(test != 0, a, b))),
-    **{
-        name: Operation(f"np.{name}({{}})", _either(getattr(torch, name)))
-        for name in ("sqrt", "exp", "log", "tanh", "sign")
-    },
-    **{
-        name: Operation(f"np.{name}({{}}, {{}})", _either(getattr(torch, name)))
-        for name in ("maximum", "minimum")
-    },
-    **{
-        name: Operation(f"{{}} {sign} {{}}", _either(getattr(torch, name)))
-        for name, sign in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items()
-    },
-}
-COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+from torchhw.optim.engine.nodes import Level, Node, constant, operation
+from torchhw.optim.engine.operations import COMPARISONS, OPERATIONS
 
 
 class RuleError(TypeError):
-    """A rule that cannot be compiled. The message says why."""
+    """A rule that cannot be compiled. The message says why.
+
+    Example:
+        >>> import torch
+        >>> from torchhw.optim import RuleError, RuleOptimizer
+        >>> class Normalised(RuleOptimizer):
+        ...     @staticmethod
+        ...     def rule(x, g, *, lr):
+        ...         return x - lr * g / g.norm()
+        >>> try:
+        ...     Normalised([torch.zeros(1)], lr=0.1)
+        ... except RuleError as error:
+        ...     print(error)
+        Normalised.rule cannot be compiled: it uses 'norm', which is not one of the elementwise operations...
+    """
 
 
 class Symbol:
-    """A value in a rule: an input, a constant, or an operation on other symbols.
+    """A value in a rule. Arithmetic and torch's functions on it give further symbols."""
 
-    It is `elementwise` if it differs from element to element; the rest is worked out once a step.
-    """
+    def __init__(self, node: Node, is_truth: bool = False) -> None:
+        self._node: Node | None = node  # None once `+=` or its kin would have changed the tensor
+        self._is_truth = is_truth  # on tensors it would have the dtype bool
 
-    def __init__(self, name: str, operands: tuple["Symbol", ...] = (), elementwise: bool = False) -> None:
-        self.name = name
-        self.operands = operands
-        self.elementwise: bool = elementwise or any(operand.elementwise for operand in operands)
-
-    def __bool__(self) -> NoReturn:
+    def __bool__(self) -> bool:
         raise RuleError("it branches on a value (if, and, or, max, min); use torch.where or torch.maximum")
 
     def __float__(self) -> NoReturn:
@@ -69,6 +45,8 @@ class Symbol:
     def __getattr__(self, name: str) -> Callable[..., "Symbol"]:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name == "where":  # the one method whose tensor is not the function's first argument
+            return lambda condition, other: apply("where", condition, self, other)
         function = _function(name)
         return lambda *args, **kwargs: function(self, *args, **kwargs)
 
@@ -80,30 +58,40 @@ class Symbol:
         return _function(function.__name__)(*args)
 
 
-class Constant(Symbol):
-    def __init__(self, value: float) -> None:
-        super().__init__(f"np.float64({value!r})")
-        self.value = value
+class Option(Symbol):
+    """A hyperparameter. A rule may ask whether it is zero, and is then recorded once for each answer."""
+
+    def __init__(self, node: Node, is_nonzero: Callable[[], bool]) -> None:
+        super().__init__(node)
+        self._is_nonzero = is_nonzero
+
+    def __bool__(self) -> bool:
+        return self._is_nonzero()
 
 
-def as_symbol(value: object) -> Symbol:
-    if isinstance(value, Symbol):
-        return value
+def node_of(value: object) -> Node:
+    """What a symbol or a number stands for."""
     if isinstance(value, Real):
-        return Constant(float(value))
-    raise RuleError(f"it uses a {type(value).__name__} that is not an argument; pass it as state")
+        return constant(float(value))
+    if not isinstance(value, Symbol):
+        raise RuleError(f"it uses a {type(value).__name__} that is not an argument; pass it as state")
+    if value._node is None:
+        raise RuleError(
+            "it changes a value in place (+=, *=, …) and then reads it by another name, which on tensors "
+            "has changed too; write m = m + g"
+        )
+    return value._node
 
 
-def apply(name: str, *values: object) -> Symbol:
-    operands = tuple(map(as_symbol, values))
-    first, last = operands[0], operands[-1]
-    if name == "pow" and isinstance(last, Constant) and last.value in (0.5, 2):
-        return apply("sqrt", first) if last.value == 0.5 else apply("mul", first, first)
-    if name == "div" and first.elementwise and not last.elementwise:
-        return apply("mul", first, apply("div", 1, last))  # one division a step, not one an element
-    if name in ("add", "mul", "maximum", "minimum") and not first.elementwise:
-        operands = (last, first)  # torch's list operations take the tensors first
-    return Symbol(name, operands)
+def apply(op: str, *values: object) -> Symbol:
+    """The symbol for an operation on symbols and numbers."""
+    node = operation(op, *map(node_of, values))
+    operands = values[1:] if op == "where" else values
+    all_truths = all(x._is_truth if isinstance(x, Symbol) else isinstance(x, bool) for x in operands)
+    if all_truths and op == "add" and node.level == Level.ELEMENT:
+        raise RuleError("it adds two comparisons, which on tensors means 'or'; multiply one by 1.0 first")
+    stays_truth = all_truths and op in ("mul", "maximum", "minimum", "where")
+    return Symbol(node, op in COMPARISONS or stays_truth)
 
 
 def _clamp(x: Symbol, min: object = None, max: object = None) -> Symbol:
@@ -111,8 +99,13 @@ def _clamp(x: Symbol, min: object = None, max: object = None) -> Symbol:
     return x if max is None else apply("minimum", x, max)
 
 
+def _lerp(input: Symbol, end: object, weight: object) -> Symbol:
+    return apply("add", input, apply("mul", apply("sub", end, input), weight))
+
+
 _COMPOSITES: dict[str, Callable[..., Symbol]] = {
     "clamp": _clamp,
+    "lerp": _lerp,
     "square": lambda x: apply("mul", x, x),
     "rsqrt": lambda x: apply("div", 1, apply("sqrt", x)),
 }
@@ -129,12 +122,20 @@ def _function(name: str) -> Callable[..., Symbol]:
     return lambda *operands: apply(name, *operands)
 
 
+def _in_place(op: str, target: Symbol, other: object) -> Symbol:
+    result = apply(op, target, other)
+    if node_of(target).level == Level.ELEMENT:
+        target._node = None
+    return result
+
+
 def _define_operators() -> None:
-    for name in ("add", "sub", "mul", "div", "pow", "neg", "abs", *COMPARISONS):
-        special = "truediv" if name == "div" else name
-        setattr(Symbol, f"__{special}__", lambda *operands, name=name: apply(name, *operands))
-        if name in ("add", "sub", "mul", "div", "pow"):
-            setattr(Symbol, f"__r{special}__", lambda right, left, name=name: apply(name, left, right))
+    arithmetic = {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv", "pow": "pow"}
+    for op in (*arithmetic, "neg", "abs", *COMPARISONS):
+        setattr(Symbol, f"__{arithmetic.get(op, op)}__", lambda *operands, op=op: apply(op, *operands))
+    for op, special in arithmetic.items():
+        setattr(Symbol, f"__r{special}__", lambda right, left, op=op: apply(op, left, right))
+        setattr(Symbol, f"__i{special}__", lambda target, other, op=op: _in_place(op, target, other))
 
 
 _define_operators()

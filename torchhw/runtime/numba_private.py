@@ -24,7 +24,7 @@ class Shelf(Protocol):
 
 def cached_function(function: Callable[..., Any], options: dict[str, Any], shelf: Shelf) -> Any:
     """`numba.njit`, with `shelf` in place of numba's cache."""
-    compiled = numba.njit(**options)(function)
+    compiled: Any = numba.njit(**options)(function)
     compiled._cache = _Cache(shelf)
     return compiled
 
@@ -33,7 +33,7 @@ def cached_c_function(
     function: Callable[..., Any], signature: Any, options: dict[str, Any], shelf: Shelf
 ) -> Any:
     """`numba.cfunc`, with `shelf` in place of numba's cache."""
-    compiled = CFunc(function, (signature.args, signature.return_type), locals={}, options=options)
+    compiled: Any = CFunc(function, (signature.args, signature.return_type), locals={}, options=options)
     compiled._cache = _Cache(shelf)
     compiled.compile()
     return compiled

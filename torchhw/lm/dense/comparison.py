@@ -12,7 +12,7 @@ from torchhw.lm.dense.train import DEFAULT_LR, DEFAULT_STEPS, train
 from torchhw.lm.features import TEXTBOOK, FeatureMap
 from torchhw.lm.text import Corpus
 from torchhw.optim import Adam
-from torchhw.optim.optimizers import OptimizerLike
+from torchhw.optim.choice import OptimizerLike
 from torchhw.progress import Callback, silent
 from torchhw.runtime.device_choice import resolve_device
 

@@ -12,7 +12,7 @@ from torchhw.lm.dense.model import LinearLM, require_same_vocabulary
 from torchhw.lm.text import Corpus
 from torchhw.lm.training_loop import require_finite_loss, take_steps
 from torchhw.optim import Adam
-from torchhw.optim.optimizers import OptimizerLike, optimizer_class
+from torchhw.optim.choice import OptimizerLike, optimizer_class, settings_of
 from torchhw.progress import Callback, Progress, silent
 from torchhw.runtime.device_choice import resolve_device
 from torchhw.runtime.ranks import Ranks
@@ -75,6 +75,7 @@ def train(
     ranks, counts = Ranks.of(distributed), Counts.of(source, model.context)
     kind = optimizer_class(optimizer)
     options: dict[str, Any] = dict(_ADAM if kind is Adam else {}, **(optimizer_options or {}))
+    settings_of(kind, lr, options)  # refuses what would not be honoured
     if batch_size is None:
         own_term = model.objective(counts, ranks)
     else:

@@ -1,114 +1,98 @@
-"""The CPU back end: one compiled, threaded pass over all the tensors of a batch."""
+"""The CPU back end: one compiled pass over all the tensors of a batch, on torch's own threads.
 
-from collections.abc import Callable, Sequence
+numba's thread pool is never started. It would bring a second set of threads that fights torch's for the
+cores, and on some systems aborts when two Python threads enter it.
+"""
+
+from collections.abc import Mapping, Sequence
 from functools import cache
-from itertools import pairwise
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchhw.optim.engine.nodes import Program
 from torchhw.optim.engine.numba_source import compile_update
-from torchhw.optim.engine.recording import Program
+from torchhw.optim.engine.precision import Precision
+from torchhw.optim.engine.records import GRADIENT_ADDRESS, SIZE, START, WORD_BYTES, RecordLayout
+from torchhw.optim.engine.table import Table
 from torchhw.runtime.intrinsics import ACCESS
-from torchhw.runtime.jit import helper, kernel
+from torchhw.runtime.jit import range_kernel
 from torchhw.runtime.threads import thread_count
+from torchhw.runtime.torch_private import parallel_for
 
-_THREADED_ELEMENTS = 65_536  # below this, waking threads costs more than it saves
-_load_count, _store_count = ACCESS["int64"]
-_address = Tensor.data_ptr
+GRAIN = 32_768  # elements: on fewer, waking a thread costs more than it saves
+_load_word = ACCESS["int64"].load
+_store_sum = ACCESS["float64"].store
 
 
-class FusedBatch:
+class CpuStep:
     """Steps dense CPU parameters of one dtype, whose gradients and states share their layout."""
 
-    def __init__(self, params: Sequence[Tensor]) -> None:
-        self.stored = str(params[0].dtype.to_real()).removeprefix("torch.")
-        sizes = [param.numel() * (2 if param.is_complex() else 1) for param in params]
-        self.bounds = np.cumsum([0, *sizes])
-        # Two threads would lose updates to memory that two parameters share.
-        self.threaded = sum(sizes) >= _THREADED_ELEMENTS and not _overlap(params)
+    def __init__(self, program: Program, params: Sequence[Tensor], precision: Precision) -> None:
+        self.program, self.precision, self.count = program, precision, len(params)
+        self.table = Table(program, params)
+        self.table_address = self.table.records.ctypes.data
+        self.kernel = _update_kernel(program, precision)
 
-    def step(self, program: Program, tensors: list[Tensor], numbers: list[Any]) -> None:
-        # Read afresh each step: gradients move, and any tensor's `.data` may have been replaced.
-        addresses = np.fromiter(map(_address, tensors), np.int64, len(tensors))
-        serial, threaded = _kernels(program, self.stored)
-        values = tuple(map(float, numbers))
-        if self.threaded and (threads := thread_count()) > 1:
-            done = _on_threads(threads, threaded, addresses, self.bounds, values)
-        else:
-            done = serial(addresses, self.bounds, values)
-        if not done:
-            raise RuntimeError("a parameter, gradient or state has no storage: it was freed")
-        torch.autograd.graph.increment_version(tensors[: len(self.bounds) - 1])
+    def step(self, tensors: list[Tensor], settings: Mapping[str, Any]) -> None:
+        self.table.locate(tensors)
+        self.table.advance(self.program.read_numbers(settings))
+        run_over_range(self.kernel, self.table.end, GRAIN, self.table_address)
 
-
-def _overlap(params: Sequence[Tensor]) -> bool:
-    spans = sorted((param.data_ptr(), param.data_ptr() + param.nbytes) for param in params)
-    return any(start < end for (_, end), (start, _) in pairwise(spans))
+    def squared_norm(self, tensors: list[Tensor]) -> Tensor:
+        """Summed in chunks of a fixed size, so that the number of threads does not change the rounding."""
+        self.table.locate(tensors[: 2 * self.count])
+        sums = np.empty(-(-self.table.end // GRAIN))
+        job = np.array([self.table_address, self.table.records.strides[0], self.table.end, sums.ctypes.data])
+        run_over_range(_squares_kernel(self.precision.gradient), len(sums), 1, job.ctypes.data)
+        return torch.tensor(sums.sum(), dtype=getattr(torch, self.precision.working))
 
 
-def _on_threads(threads: int, threaded: Callable[..., bool], *arguments: Any) -> bool:
-    """numba shares torch's OpenMP threads. A team of another size would end some, and start them again."""
-    own_setting = numba.get_num_threads()
-    if torch.get_num_threads() != threads:  # the first call starts numba's pool, which overwrites this
-        torch.set_num_threads(threads)
-    threads = min(threads, numba.config.NUMBA_NUM_THREADS)
-    if threads == own_setting:
-        return threaded(*arguments, threads)
-    numba.set_num_threads(threads)
-    try:
-        return threaded(*arguments, threads)
-    finally:
-        numba.set_num_threads(own_setting)
+def run_over_range(compiled: Any, size: int, grain: int, address: int) -> None:
+    """Call a `range_kernel` on parts of `range(size)`, with at least `grain` items to a thread."""
+    if size >= 2 * grain and thread_count() > 1:
+        parallel_for()(0, size, grain, compiled.address, address)
+    elif size:
+        compiled.ctypes(0, size, address)
 
 
 @cache
-def _kernels(program: Program, stored: str) -> tuple[Callable[..., bool], Callable[..., bool]]:
-    update, digest = compile_update(program, stored)
-    counts_steps = program.k is not None
-    rows = len(program.tensors) + counts_steps
+def _update_kernel(program: Program, precision: Precision) -> Any:
+    update, digest = compile_update(program, precision)
+    record_bytes = RecordLayout.of(program).words * WORD_BYTES
 
-    def begin(table: np.ndarray, bounds: np.ndarray) -> bool:
-        for column in range(table.shape[1]):
-            for row in range(rows):
-                if table[row, column] == 0 and bounds[column + 1] > bounds[column]:
-                    return False
-        if counts_steps:
-            for column in range(table.shape[1]):
-                counter = table[rows - 1, column]
-                _store_count(counter, 0, _load_count(counter, 0) + 1)
-        return True
-
-    def update_range(table: np.ndarray, bounds: np.ndarray, numbers: Any, start: int, stop: int) -> None:
+    def update_range(start: int, stop: int, record: int) -> None:
         """Update elements `start:stop` of the tensors laid end to end."""
-        for column in range(table.shape[1]):
-            first, last = bounds[column], bounds[column + 1]
-            if first < stop and start < last:
-                k = _load_count(table[rows - 1, column], 0) if counts_steps else 0
-                update(table, column, max(start, first) - first, min(stop, last) - first, float(k), numbers)
+        while _load_word(record, START) < stop:
+            first = _load_word(record, START)
+            update(record, max(0, start - first), min(_load_word(record, SIZE), stop - first))
+            record += record_bytes
 
-    def serial(addresses: np.ndarray, bounds: np.ndarray, numbers: Any) -> bool:
-        table = addresses.reshape(rows, len(bounds) - 1)
-        if not begin(table, bounds):
-            return False
-        update_range(table, bounds, numbers, bounds[0], bounds[-1])
-        return True
+    update_range.__qualname__ += f"{digest}_{record_bytes}"
+    return range_kernel(update_range)
 
-    def threaded(addresses: np.ndarray, bounds: np.ndarray, numbers: Any, threads: int) -> bool:
-        table = addresses.reshape(rows, len(bounds) - 1)
-        if not begin(table, bounds):
-            return False
-        share = (bounds[-1] // threads + 64) // 64 * 64
-        for thread in numba.prange(threads):
-            start = share * np.int64(thread)
-            update_range(table, bounds, numbers, start, start + share)
-        return True
 
-    for function in (begin, update_range, serial, threaded):
-        function.__qualname__ += digest + str(rows)  # numba links compiled functions by name
-    begin, update_range = helper(begin), helper(update_range)
-    # They keep the GIL: numba's fallback thread pool cannot be entered twice at once.
-    return kernel(serial, nogil=False), kernel(threaded, nogil=False, parallel=True)
+@cache
+def _squares_kernel(dtype: str) -> Any:
+    load = ACCESS[dtype].load
+
+    def sum_squares(first_chunk: int, last_chunk: int, job: int) -> None:
+        """The sum of the squared gradients in each chunk of GRAIN elements."""
+        record, record_bytes = _load_word(job, 0), _load_word(job, 1)
+        end, sums = _load_word(job, 2), _load_word(job, 3)
+        for chunk in range(first_chunk, last_chunk):
+            start, stop, total = chunk * GRAIN, min(end, (chunk + 1) * GRAIN), 0.0
+            while True:
+                first, size = _load_word(record, START), _load_word(record, SIZE)
+                gradient = _load_word(record, GRADIENT_ADDRESS)
+                for i in range(max(0, start - first), min(size, stop - first)):
+                    total += np.float64(load(gradient, i)) ** 2
+                if first + size >= stop:
+                    break
+                record += record_bytes
+            _store_sum(sums, chunk, total)
+
+    sum_squares.__qualname__ += dtype
+    return range_kernel(sum_squares, summing=True)

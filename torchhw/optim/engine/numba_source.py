@@ -1,4 +1,13 @@
-"""Turning a recorded rule into one numba loop over raw memory."""
+"""Writing a recorded rule as two numba functions, each of which takes the address of one record.
+
+For Momentum in float32 they read, with the names spelled out:
+
+    def advance(record, numbers):            def update(record, start, stop):
+        store_float64(record, 5, momentum)       momentum = real(load_float64(record, 5))
+        store_float64(record, 6, lr)             lr = real(load_float64(record, 6))
+                                                 for i in range(start, stop):
+                                                     v = real(load_float32(v_address, i)) * momentum + …
+"""
 
 import hashlib
 from collections.abc import Callable
@@ -7,67 +16,79 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchhw.optim.engine.recording import Program
-from torchhw.optim.symbols import COMPARISONS, OPERATIONS, Symbol
+from torchhw.optim.engine.nodes import Level, Node, Program
+from torchhw.optim.engine.operations import OPERATIONS, ROUND
+from torchhw.optim.engine.precision import Precision
+from torchhw.optim.engine.records import RecordLayout
 from torchhw.runtime.intrinsics import ACCESS
 from torchhw.runtime.jit import helper
 
 
-class Update(NamedTuple):
-    """`run(table, column, start, stop, k, numbers)` applies a rule to elements `start:stop` of one tensor.
+class Generated(NamedTuple):
+    """A function for kernels to call. Such a kernel adds `digest` to its name, which keys its cache."""
 
-    `table[:, column]` holds the addresses of its x, g and states. A kernel that calls `run` adds
-    `digest` to its own name, which keys its cache.
-    """
-
-    run: Callable[..., None]
+    function: Callable[..., None]
     digest: str
 
 
 @cache
-def compile_update(program: Program, stored: str) -> Update:
-    """`stored` is the type of x and g in memory. State and arithmetic are at least float32."""
-    working = "float64" if stored == "float64" else "float32"
-    source = _source(program)
-    digest = hashlib.sha256(f"{stored} {source}".encode()).hexdigest()[:32]
+def compile_advance(program: Program) -> Generated:
+    """`advance(record, numbers)` begins a step: it updates the tallies, and works out the factors."""
+    layout, names = RecordLayout.of(program), _names(program)
+    lines = []
+    for node in program.nodes:
+        if node.op == "setting" and node.level == Level.NUMBER:
+            lines.append(f"{names[node]} = numbers[{program.numbers.index(node)}]")
+        elif node.op == "constant":
+            lines.append(f"{names[node]} = np.float64({node.value!r})")
+        elif node.op == "tally":
+            lines.append(f"{names[node]} = load_float64(load_int64(record, {layout.addresses[node]}), 0)")
+        elif node.level == Level.NUMBER:
+            lines.append(f"{names[node]} = {_expression(node, names)}")
+    for old, new in program.updates:
+        if old.op == "tally":
+            lines.append(f"store_float64(load_int64(record, {layout.addresses[old]}), 0, {names[new]})")
+    lines += [f"store_float64(record, {word}, {names[node]})" for node, word in layout.factors.items()]
+    return _generate("record, numbers", lines or ["pass"], "float64")
+
+
+@cache
+def compile_update(program: Program, precision: Precision) -> Generated:
+    """`update(record, start, stop)` applies the rule to these elements of the record's tensors."""
+    layout, names = RecordLayout.of(program), _names(program)
+    before = [f"a{layout.addresses[x]} = load_int64(record, {layout.addresses[x]})" for x in program.tensors]
+    before += [f"{names[node]} = real(load_float64(record, {word}))" for node, word in layout.factors.items()]
+    inside = []
+    for node in program.nodes:
+        if node in program.tensors:
+            inside.append(
+                f"{names[node]} = real(load_{precision.stored(node)}(a{layout.addresses[node]}, i))"
+            )
+        elif node.op == ROUND:
+            inside.append(f"{names[node]} = rounded_{precision.parameter}({names[node.operands[0]]})")
+        elif node.level == Level.ELEMENT:
+            inside.append(f"{names[node]} = {_expression(node, names)}")
+    for old, new in program.changes.items():
+        inside.append(f"store_{precision.stored(old)}(a{layout.addresses[old]}, i, {names[new]})")
+    loop = ["for i in range(start, stop):", *(f"    {line}" for line in inside or ["pass"])]
+    return _generate("record, start, stop", before + loop, precision.working)
+
+
+def _names(program: Program) -> dict[Node, str]:
+    return {node: f"v{place}" for place, node in enumerate(program.nodes)}
+
+
+def _expression(node: Node, names: dict[Node, str]) -> str:
+    return OPERATIONS[node.op].numba.format(*(names[operand] for operand in node.operands))
+
+
+def _generate(arguments: str, lines: list[str], real: str) -> Generated:
+    source = "\n".join([f"def generated({arguments}):", *(f"    {line}" for line in lines)])
+    digest = hashlib.sha256(f"{real} {source}".encode()).hexdigest()[:32]
     scope: dict[str, Any] = {"__name__": __name__, "np": np, "inf": np.inf, "nan": np.nan}
-    scope["real"] = getattr(np, working)
-    scope["load"], scope["store"] = ACCESS[stored]
-    scope["load_state"], scope["store_state"] = ACCESS[working]
-    exec(source, scope)  # made of OPERATIONS' templates, numbered names and floats: no outside text
-    scope["update"].__qualname__ = f"update_{digest}"  # numba links compiled functions by name
-    return Update(helper(scope["update"]), digest)
-
-
-def _source(program: Program) -> str:
-    names = {id(symbol): f"v{index}" for index, symbol in enumerate(program.operations)}
-
-    def name(symbol: Symbol) -> str:
-        return names.get(id(symbol), symbol.name)
-
-    before = [f"a{row} = table[{row}, column]" for row in range(len(program.tensors))]
-    inside = [
-        f"t{row} = {'load' if row < 2 else 'load_state'}(a{row}, i)" for row in range(len(program.tensors))
-    ]
-    for symbol in program.operations:
-        operands = [name(operand) for operand in symbol.operands]
-        for position, operand in enumerate(symbol.operands):
-            if symbol.elementwise and not operand.elementwise:
-                before.append(f"{name(symbol)}_{position} = real({operands[position]})")
-                operands[position] = f"{name(symbol)}_{position}"
-        value = OPERATIONS[symbol.name].source.format(*operands)
-        if symbol.name in COMPARISONS:
-            value = f"real({value})"
-        (inside if symbol.elementwise else before).append(f"{name(symbol)} = {value}")
-    x, *states = program.results
-    inside.append(f"store(a0, i, {name(x)})")
-    changed = [(row, state) for row, state in enumerate(states, 2) if state is not program.tensors[row]]
-    inside += [f"store_state(a{row}, i, {name(state)})" for row, state in changed]
-    return "\n".join(
-        [
-            "def update(table, column, start, stop, k, numbers):",
-            *(f"    {line}" for line in before),
-            "    for i in range(start, stop):",
-            *(f"        {line}" for line in inside),
-        ]
-    )
+    scope["real"] = getattr(np, real)
+    for dtype, access in ACCESS.items():
+        scope |= {f"{verb}_{dtype}": function for verb, function in access._asdict().items()}
+    exec(source, scope)  # made of fixed templates, numbered names and floats: no outside text
+    scope["generated"].__qualname__ += digest  # numba links compiled functions by name
+    return Generated(helper(scope["generated"]), digest)

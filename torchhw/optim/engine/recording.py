@@ -1,16 +1,17 @@
-"""A rule as a list of operations, recorded once by calling it on symbols.
+"""Recording a rule: calling it on symbols, and keeping the graph of what it did.
 
-The list lets a back end work out what depends only on hyperparameters once a step and in float64, as
-torch does, and the rest in the parameter's own precision.
+Compiling the function itself would turn float32 arithmetic into float64, and serve only one back end.
 """
 
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from torchhw.optim.symbols import RuleError, Symbol, as_symbol
+from torchhw.optim.engine import nodes
+from torchhw.optim.engine.nodes import STEPS_TAKEN, G, K, Level, Node, Program, X
+from torchhw.optim.symbols import Option, RuleError, Symbol, node_of
 
 Rule = Callable[..., Any]
 
@@ -22,7 +23,7 @@ class Signature:
     states: tuple[str, ...]
     hyperparameters: tuple[str, ...]
     defaults: Mapping[str, Any]
-    counts_steps: bool
+    takes_k: bool
 
 
 @cache
@@ -35,81 +36,85 @@ def signature_of(rule: Rule) -> Signature:
             f"{rule.__qualname__} must take (x, g, any states, *, lr, any other hyperparameters); "
             "note the * before the hyperparameters"
         )
-    counts_steps = named.pop("k", None) is not None
+    takes_k = named.pop("k", None) is not None
     defaults = {name: value for name, value in named.items() if value is not inspect.Parameter.empty}
-    return Signature(tuple(positional[2:]), tuple(named), defaults, counts_steps)
+    return Signature(tuple(positional[2:]), tuple(named), defaults, takes_k)
 
 
-@dataclass(frozen=True, eq=False)
-class Program:
-    tensors: tuple[Symbol, ...]  # x, g, then the states
-    k: Symbol | None
-    numbers: tuple[Symbol, ...]  # the hyperparameters, flattened
-    operations: tuple[Symbol, ...]  # each after its operands
-    results: tuple[Symbol, ...]  # the new x, then the new states
+@dataclass(frozen=True)
+class Recording:
+    program: Program
+    lengths: tuple[int | None, ...]  # of the hyperparameters that were tuples
+    branches: Mapping[str, bool]  # whether each hyperparameter that the rule could branch on was true
 
 
-def program_for(rule: Rule, group: Mapping[str, Any]) -> tuple[Program, list[Any]]:
-    """The program that runs `rule` with a parameter group's settings, and the values of its numbers."""
-    numbers: list[Any] = []
-    lengths = []
-    names = signature_of(rule).hyperparameters
-    for name in names:
-        value = group[name]
-        if isinstance(value, (tuple, list)):
-            numbers += value
-            lengths.append(len(value))
-        else:
-            numbers.append(value)
-            lengths.append(0)
-    # A rule that names weight_decay applies it in its own way.
-    decay = "weight_decay" not in names and group["weight_decay"] != 0
-    if decay:
-        numbers.append(group["weight_decay"])
-    return _record(rule, tuple(lengths), bool(decay), group["maximize"]), numbers
+class Recorder:
+    """One optimizer's recordings of its rule: one for each way through the rule's branches."""
+
+    def __init__(self, kind: Any) -> None:
+        """`kind` is a subclass of `RuleOptimizer`."""
+        self.rule, self.signature = kind.rule, signature_of(kind.rule)
+        self.always_counts_steps = kind._always_counts_steps
+        state_names, number_states = kind.state_names, kind.number_states
+        own_names = self.signature.states
+        if state_names and len(state_names) != len(own_names):
+            raise RuleError(f"state_names must have one name for each of the rule's {len(own_names)} states")
+        if unknown := number_states.keys() - set(own_names):
+            raise RuleError(f"number_states names {', '.join(unknown)}, which is not a state of the rule")
+        self.states = {
+            name: nodes.tally(key, number_states[name]) if name in number_states else nodes.state(key)
+            for name, key in zip(own_names, state_names or own_names)
+        }
+        self._recordings: list[Recording] = []
+
+    def recording(self, group: Mapping[str, Any]) -> Recording:
+        """The recording that holds for a group's hyperparameters."""
+        names = self.signature.hyperparameters
+        lengths = tuple(
+            len(group[name]) if isinstance(group[name], (tuple, list)) else None for name in names
+        )
+        for known in self._recordings:
+            if known.lengths == lengths and all(bool(group[x]) == was for x, was in known.branches.items()):
+                return known
+        branches: dict[str, bool] = {}
+        try:
+            program = self._record({name: _stand_in(group, name, branches) for name in names})
+        except TypeError as error:
+            raise RuleError(f"{self.rule.__qualname__} cannot be compiled: {error}") from error
+        self._recordings.append(Recording(program, lengths, branches))
+        return self._recordings[-1]
+
+    def _record(self, named: dict[str, Any]) -> Program:
+        if self.signature.takes_k:
+            named["k"] = Symbol(K)
+        olds = [X, *self.states.values()]
+        returned = self.rule(Symbol(X), Symbol(G), *map(Symbol, self.states.values()), **named)
+        news = [node_of(x) for x in (returned if isinstance(returned, (tuple, list)) else [returned])]
+        if len(news) != len(olds) or news[0].level != Level.ELEMENT:
+            raise RuleError(f"it must return the new {', '.join(['x', *self.states])}, with x elementwise")
+        for name, new in zip(self.states, news[1:]):
+            if self.states[name].level < new.level:
+                raise RuleError(f"{name} is a state of one number, but its new value is elementwise")
+        needed = [X, STEPS_TAKEN] if self.always_counts_steps else [X]
+        return _without_idle_states([*zip(olds, news), (STEPS_TAKEN, K)], needed)
 
 
-@cache
-def _record(rule: Rule, lengths: tuple[int, ...], decay: bool, maximize: bool) -> Program:
-    signature = signature_of(rule)
-    tensors = tuple(Symbol(f"t{index}", elementwise=True) for index in range(2 + len(signature.states)))
-    numbers: list[Symbol] = []
+def _stand_in(group: Mapping[str, Any], name: str, branches: dict[str, bool]) -> Any:
+    """What the rule gets for a hyperparameter. Whatever it learns of the value is noted in `branches`."""
 
-    def number() -> Symbol:
-        numbers.append(Symbol(f"numbers[{len(numbers)}]"))
-        return numbers[-1]
+    def is_true(name: str) -> bool:
+        return branches.setdefault(name, bool(group[name]))
 
-    named: dict[str, Any] = {
-        name: tuple(number() for _ in range(length)) if length else number()
-        for name, length in zip(signature.hyperparameters, lengths)
-    }
-    if signature.counts_steps:
-        named["k"] = Symbol("k")
-    inputs: tuple[Any, ...] = tensors
-    x, g, *states = inputs
-    if maximize:
-        g = -g
-    if decay:
-        g = g + number() * x
-    try:
-        returned = rule(x, g, *states, **named)
-        results = tuple(map(as_symbol, returned if isinstance(returned, (tuple, list)) else [returned]))
-        if len(results) != 1 + len(states) or not all(result.elementwise for result in results):
-            raise RuleError(f"it must return the new {', '.join(['x', *signature.states])}, each elementwise")
-    except TypeError as error:
-        raise RuleError(f"{rule.__qualname__} cannot be compiled: {error}") from error
-    return Program(tensors, named.get("k"), tuple(numbers), _in_order(results), results)
+    value = group[name]
+    if isinstance(value, bool):
+        return is_true(name)
+    if isinstance(value, (tuple, list)):
+        return tuple(Symbol(nodes.setting(name, index)) for index in range(len(value)))
+    return Option(nodes.setting(name), partial(is_true, name))
 
 
-def _in_order(results: tuple[Symbol, ...]) -> tuple[Symbol, ...]:
-    ordered: dict[int, Symbol] = {}
-
-    def visit(symbol: Symbol) -> None:
-        if symbol.operands and id(symbol) not in ordered:
-            for operand in symbol.operands:
-                visit(operand)
-            ordered[id(symbol)] = symbol
-
-    for result in reversed(results):  # states first, so that the old ones can be overwritten early
-        visit(result)
-    return tuple(ordered.values())
+def _without_idle_states(updates: list[tuple[Node, Node]], needed: list[Node]) -> Program:
+    """A state that an option has switched off takes no memory, and steps are counted only if `k` is used."""
+    changed = {old: new for old, new in updates if new is not old and old is not STEPS_TAKEN}
+    in_use = {*needed, *changed, *nodes.in_order(changed.values())}
+    return Program(tuple((old, new) for old, new in updates if old in in_use))

@@ -1,100 +1,132 @@
-"""The back end for any device: each operation of a rule is one `torch._foreach_*` call on all tensors.
+"""The back end for any device: each folded operation of a rule is one call of torch on a list of tensors.
 
-Nothing here reads a value from the device, so a step never waits for it.
+An operation works in place if its first operand is not needed again. Nothing here reads a value from the
+device, so a step never waits for it.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchhw.optim.engine.recording import Program
-from torchhw.optim.symbols import COMPARISONS, OPERATIONS, Constant, Symbol
+from torchhw.optim.engine.folding import folded
+from torchhw.optim.engine.nodes import G, Level, Node, Program, X
+from torchhw.optim.engine.operations import COMPARISONS, OPERATIONS, ROUND
+from torchhw.optim.engine.precision import Precision, state_dtype
+from torchhw.optim.engine.replay import replay
+from torchhw.runtime.torch_private import foreach
+
+Row = list[Tensor]  # one tensor for each parameter
 
 
-class TensorBatch:
+class TensorStep:
     """Steps parameters of one device and dtype."""
 
-    def __init__(self, params: Sequence[Tensor]) -> None:
-        self.count = len(params)
-        self.is_complex = params[0].is_complex()
+    def __init__(self, program: Program, params: Sequence[Tensor], precision: Precision) -> None:
+        self.program, self.count, self.device = folded(program), len(params), params[0].device
+        self.stored: torch.dtype = getattr(torch, precision.parameter)
+        self.working: torch.dtype = getattr(torch, precision.working)
+        nodes = self.program.nodes
+        self.per_step = [node for node in nodes if node.level < Level.ELEMENT]
+        self.per_element = [node for node in nodes if node.level == Level.ELEMENT and node.operands]
+        self.last_reader = {
+            x: node for node in self.per_element for x in node.operands if x.level == node.level
+        }
+        for _, result in self.program.updates:
+            self.last_reader.pop(result, None)
 
     @torch.no_grad()
-    def step(self, program: Program, tensors: list[Tensor], numbers: list[Any]) -> None:
-        rows = [tensors[start : start + self.count] for start in range(0, len(tensors), self.count)]
-        columns_by_k: dict[int, list[int]] = defaultdict(list)
-        if program.k is None:
-            columns_by_k[0] = list(range(self.count))
-        else:
-            counters = rows.pop()  # always on the CPU
-            counts = torch.stack(counters) + 1
-            torch._foreach_copy_(counters, counts.unbind())
-            for column, k in enumerate(counts.tolist()):
-                columns_by_k[k].append(column)
-        if self.is_complex:
-            rows = [[torch.view_as_real(tensor) for tensor in row] for row in rows]
-        numbers = [number.reshape(()) if isinstance(number, Tensor) else float(number) for number in numbers]
-        for k, columns in columns_by_k.items():
-            _run(program, [[row[column] for column in columns] for row in rows], float(k), numbers)
+    def squared_norm(self, tensors: list[Tensor]) -> Tensor:
+        gradients = _as_real(tensors[self.count : 2 * self.count])
+        norms = foreach("norm")(gradients, 2, dtype=state_dtype(gradients[0].dtype))
+        return torch.stack(norms).square().sum().to(self.working)
+
+    @torch.no_grad()
+    def step(self, tensors: list[Tensor], settings: Mapping[str, Any]) -> None:
+        program = self.program
+        inputs = (*program.tensors, *program.tallies)
+        rows = {x: _as_real(tensors[place * self.count :][: self.count]) for place, x in enumerate(inputs)}
+        numbers: dict[Node, Any] = dict(zip(program.numbers, program.read_numbers(settings)))
+        for node in program.device_numbers:
+            numbers[node] = settings[node.name].to(self.device, self.working).reshape(())
+        for tallies, places in self._by_tallies(rows).items():
+            values = replay(self.per_step, numbers | dict(zip(program.tallies, tallies)), settings)
+            own_rows = {node: [row[place] for place in places] for node, row in rows.items()}
+            self._run(own_rows, values)
+
+    def _by_tallies(self, rows: dict[Node, Row]) -> dict[tuple[float, ...], list[int]]:
+        """Parameters that have taken different numbers of steps need different factors."""
+        columns = [torch.stack(rows[node]).tolist() for node in self.program.tallies]
+        places: dict[tuple[float, ...], list[int]] = defaultdict(list)
+        for place in range(self.count):
+            places[tuple(column[place] for column in columns)].append(place)
+        return places
+
+    def _run(self, rows: dict[Node, Row], values: dict[Node, Any]) -> None:
+        for node in self.program.tensors:
+            row = rows[node]
+            values[node] = row if row[0].dtype == self.working else _copies(row, row, self.working)
+        for node in self.per_element:
+            operands = [values[operand] for operand in node.operands]
+            spent = [self.last_reader.get(operand) is node for operand in node.operands]
+            writable = [is_spent and x is not rows[G] for is_spent, x in zip(spent, operands)]
+            values[node] = self._apply(node.op, operands, writable, rows[X])
+            for operand, is_spent in zip(node.operands, spent):
+                if is_spent:
+                    values.pop(operand, None)
+        _write_back([(rows[old], values[new]) for old, new in self.program.updates])
+
+    def _apply(self, op: str, operands: list[Any], writable: list[bool], like: Row) -> Row:
+        if op == ROUND:
+            return _copies(_copies(operands[0], like, self.stored), like, self.working)
+        if op == "where" and isinstance(operands[0], float):
+            return _copies(operands[1] if operands[0] else operands[2], like, self.working)
+        if op in ("add", "mul") and writable[1] and not writable[0]:
+            operands, writable = operands[::-1], writable[::-1]
+        if not _has_list_form(op, operands):
+            each = ([x[place] if isinstance(x, list) else x for x in operands] for place in range(len(like)))
+            return [OPERATIONS[op].on_tensors(*own) for own in each]
+        named = {}
+        if op == "add_scaled":
+            op, operands, named = "add", operands[:2], {"alpha": operands[2]}
+        if not writable[0]:
+            return list(foreach(op)(*operands, **named))
+        foreach(f"{op}_")(*operands, **named)
+        return operands[0]  # type: ignore[no-any-return]
 
 
-def _run(program: Program, rows: list[list[Tensor]], k: float, numbers: list[Any]) -> None:
-    values: dict[int, Any] = {id(program.k): k, **dict(zip(map(id, program.numbers), numbers))}
-    values |= dict(zip(map(id, program.tensors), rows))
-    if rows[0][0].element_size() < 4:
-        for symbol, row in zip(program.tensors[:2], rows):
-            values[id(symbol)] = _copies(row, torch.float32)
+def _has_list_form(op: str, operands: list[Any]) -> bool:
+    has_device_number = any(isinstance(operand, Tensor) for operand in operands)
+    if op in (*COMPARISONS, "where") or (has_device_number and op != "mul"):
+        return False
+    return isinstance(operands[0], list)
 
-    last_use = {id(operand): symbol for symbol in program.operations for operand in symbol.operands}
-    for result in program.results:
-        last_use.pop(id(result), None)
-    for symbol in program.operations:
-        operands = [x.value if isinstance(x, Constant) else values[id(x)] for x in symbol.operands]
-        spent = [last_use.get(id(x)) is symbol and x.elementwise for x in symbol.operands]
-        writable = [is_spent and x is not rows[1] for is_spent, x in zip(spent, operands)]
-        values[id(symbol)] = _apply(symbol, operands, writable)
-        for operand, is_spent in zip(symbol.operands, spent):
-            if is_spent:
-                values.pop(id(operand), None)
 
-    targets = [rows[0], *rows[2:]]
-    moves = [(target, values[id(result)]) for target, result in zip(targets, program.results)]
-    # A result that lies in another target's memory must be read before that target is written.
+def _write_back(moves: list[tuple[Row, Any]]) -> None:
+    """Give each target its value. One that lies in another target's memory is read before that is written."""
+    targets = [target for target, _ in moves]
     moves = [
-        (target, _copies(value, value[0].dtype) if any(value is other for other in targets) else value)
+        (target, _copies(value, value, value[0].dtype) if any(value is x for x in targets) else value)
         for target, value in moves
         if value is not target
     ]
     for target, value in moves:
-        torch._foreach_copy_(target, value)
+        _assign(target, value)
 
 
-def _copies(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    copies = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
-    torch._foreach_copy_(copies, tensors)
+def _copies(value: Any, like: Row, dtype: torch.dtype) -> Row:
+    copies = [torch.empty_like(tensor, dtype=dtype) for tensor in like]
+    _assign(copies, value)
     return copies
 
 
-def _apply(symbol: Symbol, operands: list[Any], writable: list[bool]) -> Any:
-    eager = OPERATIONS[symbol.name].eager
-    if not symbol.elementwise:
-        number = eager(*operands)
-        return float(number) if isinstance(number, Tensor) and number.is_cpu else number
-    if symbol.name in ("add", "mul") and writable[1] and not writable[0]:
-        operands, writable = operands[::-1], writable[::-1]
-    on_device = any(isinstance(operand, Tensor) and not operand.is_cpu for operand in operands)
-    listed = symbol.name not in (*COMPARISONS, "where") and (not on_device or symbol.name == "mul")
-    if listed and isinstance(operands[0], list):
-        first, *rest = (float(x) if isinstance(x, Tensor) and x.is_cpu else x for x in operands)
-        if not writable[0]:
-            return list(getattr(torch, f"_foreach_{symbol.name}")(first, *rest))
-        getattr(torch, f"_foreach_{symbol.name}_")(first, *rest)
-        return first
-    # torch has no list form of this operation.
-    like = next(operand for operand in operands if isinstance(operand, list))
-    return [
-        eager(*(x[index] if isinstance(x, list) else x for x in operands)).to(tensor.dtype)
-        for index, tensor in enumerate(like)
-    ]
+def _assign(target: Row, value: Row | Tensor | float) -> None:
+    if isinstance(value, float):
+        value = target[0].new_full((), value)
+    foreach("copy_")(target, value if isinstance(value, list) else [value] * len(target))
+
+
+def _as_real(row: Row) -> Row:
+    return [torch.view_as_real(tensor) for tensor in row] if row[0].is_complex() else row

@@ -50,7 +50,11 @@ def _absorb(upper: np.ndarray, block: np.ndarray) -> None:
 
 @cache
 def _dtpqrt() -> Any:
-    """LAPACK's routine through scipy's table of C functions. Its Python wrapper would hold the GIL."""
+    """LAPACK's routine through scipy's table of C functions.
+
+    Its Python wrapper holds the GIL, and so takes 1.6 times as long on two threads. `dgeqrf`, whose wrapper
+    does not, takes 1.2 times as long from 50 columns on.
+    """
     from scipy.linalg import cython_lapack
 
     capsule = cython_lapack.__pyx_capi__["dtpqrt"]

@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchhw.optim import RuleOptimizer
-from torchhw.optim.engine.numba_source import compile_update
-from torchhw.optim.engine.recording import Program, program_for
+from torchhw.optim.choice import program_of
+from torchhw.optim.engine.nodes import Program, setting
+from torchhw.optim.engine.numba_source import compile_advance, compile_update
+from torchhw.optim.engine.precision import Precision
+from torchhw.optim.engine.records import RecordLayout
 from torchhw.regression.descent.batching import Batching, in_order, shuffle
 from torchhw.regression.descent.gradient import Problem, sum_rows
 from torchhw.runtime.jit import kernel
@@ -19,10 +22,10 @@ class _Workspace(NamedTuple):
 
     order: np.ndarray  # of the rows
     earlier: np.ndarray  # the weights as the epoch began
-    vectors: np.ndarray  # one to a row: the weights, the gradient, then each of the rule's states
-    addresses: np.ndarray  # of those rows, as one column: the rule's update finds them so
-    numbers: np.ndarray  # the rule's hyperparameters
-    lr_index: int  # the step size's place among them
+    vectors: np.ndarray  # one to a row: the weights, the gradient, then each of the rule's states and tallies
+    record: np.ndarray  # through which the rule finds those rows
+    numbers: np.ndarray  # the rule's hyperparameters, and one spare place
+    lr_index: int  # the step size's place among them; the spare one if the rule does not read it
 
 
 class CompiledEpochs:
@@ -36,23 +39,24 @@ class CompiledEpochs:
         settings: Mapping[str, Any],
     ) -> None:
         self._problem, self._batching = problem, batching
-        lr_marker = object()  # shows where the step size lands among the program's numbers
-        self._program, numbers = program_for(optimizer.rule, {**settings, "lr": lr_marker})
-        self._lr_index = numbers.index(lr_marker)
-        self._numbers = np.array([0.0 if number is lr_marker else float(number) for number in numbers])
+        self._program = program_of(optimizer, settings)
+        self._numbers = np.array([*self._program.read_numbers(settings), 0.0])
+        self._lr_index = (*self._program.numbers, setting("lr")).index(setting("lr"))
 
     def start_from(self, weights: np.ndarray) -> None:
-        vectors = np.zeros((len(self._program.tensors), len(weights)))
+        layout = RecordLayout.of(self._program)
+        vectors, record = np.zeros((len(layout.addresses), len(weights))), np.zeros(layout.words, np.int64)
+        for vector, (node, word) in zip(vectors, layout.addresses.items()):
+            vector[:], record[word] = node.value, vector.ctypes.data
         vectors[0] = weights
         self._workspace = _Workspace(
             order=in_order(self._batching.rows),
             earlier=np.empty(len(weights)),
             vectors=vectors,
-            addresses=np.array([[vector.ctypes.data] for vector in vectors]),
+            record=record,
             numbers=self._numbers,
             lr_index=self._lr_index,
         )
-        self._steps_taken = 0
 
     @property
     def weights(self) -> np.ndarray:
@@ -61,26 +65,25 @@ class CompiledEpochs:
     def advance(self, lrs: np.ndarray) -> np.ndarray:
         losses = np.empty(len(lrs))
         run_epochs = _compile_epochs(self._program)
-        run_epochs(self._problem, self._batching, self._workspace, self._steps_taken, lrs, losses)
-        self._steps_taken += len(lrs) * self._batching.steps
+        run_epochs(self._problem, self._batching, self._workspace, lrs, losses)
         return losses
 
 
 @cache
 def _compile_epochs(program: Program) -> Callable[..., None]:
-    update, digest = compile_update(program, "float64")
+    advance, advance_digest = compile_advance(program)
+    update, update_digest = compile_update(program, Precision("float64", "float64", "float64"))
 
     def run_epochs(
         problem: Problem,
         batching: Batching,
         work: _Workspace,
-        steps: int,
         lrs: np.ndarray,
         losses: np.ndarray,
     ) -> None:
-        """`steps` is how many were taken before. The loss before each epoch is written to `losses`."""
+        """The loss before each epoch is written to `losses`."""
         weights, gradient = work.vectors[0], work.vectors[1]
-        zero = np.int64(0)  # the update takes column 0 of the addresses, from element 0 on
+        record = np.int64(work.record.ctypes.data)
         for epoch in range(len(lrs)):
             work.numbers[work.lr_index] = lrs[epoch]
             for j in range(len(weights)):
@@ -95,9 +98,9 @@ def _compile_epochs(program: Program) -> Callable[..., None]:
                 if not is_dropped:
                     for j in range(len(weights)):
                         gradient[j] /= stop - start
-                    steps += 1
-                    update(work.addresses, zero, zero, len(weights), float(steps), work.numbers)
+                    advance(record, work.numbers)
+                    update(record, np.int64(0), len(weights))
             losses[epoch] = loss / batching.rows
 
-    run_epochs.__qualname__ += digest  # the kernel cache tells one rule's loop from another's by name
+    run_epochs.__qualname__ += advance_digest + update_digest  # the cache tells rules apart by name
     return kernel(run_epochs, allocates=False)

@@ -17,7 +17,7 @@ import torch
 
 from torchhw.errors import InputError
 from torchhw.optim import GD
-from torchhw.optim.optimizers import OptimizerLike, optimizer_class, settings_of
+from torchhw.optim.choice import OptimizerLike, optimizer_class, settings_of
 from torchhw.progress import Callback, silent
 from torchhw.regression.array_inputs import as_array, as_examples, device_of, like, require_finite
 from torchhw.regression.descent.batching import Batching

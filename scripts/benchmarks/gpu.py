@@ -1,0 +1,110 @@
+"""The tables of docs/gpu-performance.md: python scripts/benchmarks/gpu.py [TEXT]
+
+The text is for `lm fit`; without one, text is made up.
+"""
+
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from itertools import cycle
+from pathlib import Path
+
+import torch
+from language_models import write_text
+from optimizers import MODELS, PEERS, Maker, Shapes, Step, finished, parameters, rows
+from timing import Row, print_table, race, versus
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from training import FAMILY, iterations, whole_update
+
+from torchhw import lm, optim
+
+LAYER: Shapes = [(3840, 1280), (3840,), (1280, 1280), (1280,), (5120, 1280), (5120,), (1280, 5120), (1280,)]
+LARGEST: Shapes = [(52_000, 1280), *[*LAYER, *[(1280,)] * 4] * 22]  # a transformer's 500 million
+# How many times a step reads or writes as many bytes as the parameters have.
+PASSES = {optim.GD: 3, optim.Momentum: 5, optim.AdaGrad: 5, optim.RMSProp: 5, optim.Adam: 7}
+ADAMW = {optim.AdamW: torch.optim.AdamW}
+
+
+def bandwidths() -> Iterator[Row]:
+    """A step's bytes over its whole time, the host's included, beside one large copy's."""
+    params = parameters(LARGEST, "cuda")
+    source = torch.randn(sum(param.numel() for param in params), device="cuda")
+    target = torch.empty_like(source)
+    for kind, passes in PASSES.items():
+        runs = {"step": kind(params, lr=1e-3).step, "copy": lambda: target.copy_(source)}
+        times = race({name: finished(run, "cuda") for name, run in runs.items()}, rounds=9)
+        ours, copy = passes * source.nbytes / times["step"], 2 * source.nbytes / times["copy"]
+        note = f"{ours / 1e12:.2f} TB/s: {ours / copy:.0%} of a copy's {copy / 1e12:.2f}"
+        yield Row(f"{kind.__name__}, {passes} passes", times["step"], note=note)
+
+
+def with_moving_gradients(make: Maker, shapes: Shapes, **options: bool) -> Step:
+    """One gradient has another address in each step, so that the table has to be sent again."""
+    params = parameters(shapes, "cuda")
+    optimizer, gradients = make(params, **options), cycle([params[0].grad, params[0].grad.clone()])
+
+    def step() -> None:
+        params[0].grad = next(gradients)
+        optimizer.step()
+
+    return finished(step, "cuda")
+
+
+def other_steps() -> Iterator[Row]:
+    medium = {"40 million": MODELS["40 million"]}
+    yield from rows(ADAMW | FAMILY, medium, "cuda")
+    for row in rows(ADAMW, medium, "cuda", torch.bfloat16):
+        yield row._replace(job=f"{row.job}, bfloat16", note="ours has float32 states and remainders")
+    for name in ("tiny", "300 small tensors"):
+        peer = {"torch fused": with_moving_gradients(torch.optim.Adam, MODELS[name], fused=True)}
+        yield versus(
+            f"Adam, {name}, gradients that move", with_moving_gradients(optim.Adam, MODELS[name]), peer, 9
+        )
+    yield whole_update("40 million", MODELS["40 million"], "cuda")
+    yield whole_update("500 million", LARGEST, "cuda")
+
+
+def fit_times(corpus: lm.Corpus, device: str) -> tuple[float, float]:
+    """The seconds from the first optimizer step to the last loss, and of the whole fit."""
+    marks: list[float] = []
+
+    def mark(*_: object) -> None:
+        marks.append(time.perf_counter())
+
+    start = time.perf_counter()
+    with register_optimizer_step_pre_hook(mark):
+        lm.fit(corpus, device=device, callback=mark)
+    return marks[-1] - marks[0], time.perf_counter() - start
+
+
+def median_fit_times(corpus: lm.Corpus, device: str) -> list[float]:
+    fit_times(corpus, device)
+    return [statistics.median(times) for times in zip(*(fit_times(corpus, device) for _ in range(3)))]
+
+
+def language_model(path: Path) -> Iterator[Row]:
+    corpus = lm.Corpus.read(path)
+    torch.set_num_threads(2)
+    (our_steps, our_fit), (cpu_steps, cpu_fit) = (
+        median_fit_times(corpus, device) for device in ("cuda", "cpu")
+    )
+    yield Row(f"training on {len(corpus):,} tokens", our_steps, "two CPU cores", cpu_steps)
+    yield Row("the whole `lm.fit`, with counting", our_fit, "two CPU cores", cpu_fit)
+
+
+def main(text: str | None = None) -> None:
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    models = MODELS | {"500 million": LARGEST}
+    print_table("One optimizer step, float32", rows(PEERS, models, "cuda"), mean=True)
+    print_table("Bandwidth at 500 million parameters", bandwidths())
+    print_table("Other steps", other_steps())
+    print_table("Whole iterations: forward, backward and step", iterations("cuda"))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(text) if text else write_text(Path(folder) / "train", 2_000_000)
+        print_table("The sparse language model", language_model(path))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

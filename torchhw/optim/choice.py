@@ -1,0 +1,44 @@
+"""Choosing an optimizer by name or class, for the parts of torchhw that run one themselves."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from torchhw.errors import InputError, require_choice
+from torchhw.optim.base import RuleOptimizer
+from torchhw.optim.engine.nodes import Program
+from torchhw.optim.engine.recording import Recorder, signature_of
+from torchhw.optim.optimizers import GD, AdaGrad, Adam, Momentum, RMSProp
+from torchhw.optim.whole_update import Extras, whole_update
+
+OPTIMIZERS: dict[str, type[RuleOptimizer]] = {
+    kind.__name__.lower(): kind for kind in (GD, Momentum, AdaGrad, RMSProp, Adam)
+}
+OptimizerLike = str | type[RuleOptimizer]
+
+
+def optimizer_class(optimizer: OptimizerLike) -> type[RuleOptimizer]:
+    """One of the five by name, in any letter case, or any subclass of `RuleOptimizer`."""
+    if isinstance(optimizer, type) and issubclass(optimizer, RuleOptimizer):
+        return optimizer
+    name = optimizer.lower() if isinstance(optimizer, str) else optimizer
+    require_choice("optimizer", name, OPTIMIZERS)
+    return OPTIMIZERS[name]
+
+
+def settings_of(kind: type[RuleOptimizer], lr: float, options: Mapping[str, Any]) -> dict[str, Any]:
+    """An optimizer's checked options, with its defaults filled in."""
+    settings = kind([torch.zeros(1, device="cpu")], lr=lr, **options).defaults
+    if extras_of(kind, settings).averages:
+        raise InputError("ema would go unused: only a loop of your own can ask the optimizer for its average")
+    return settings
+
+
+def extras_of(kind: type[RuleOptimizer], settings: Mapping[str, Any]) -> Extras:
+    return Extras.of(settings, signature_of(kind.rule).hyperparameters)
+
+
+def program_of(kind: type[RuleOptimizer], settings: Mapping[str, Any]) -> Program:
+    """What a step does under these settings, recorded afresh."""
+    return whole_update(Recorder(kind).recording(settings).program, extras_of(kind, settings))

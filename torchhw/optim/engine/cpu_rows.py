@@ -1,0 +1,136 @@
+"""Stepping some rows of a CPU parameter where they lie, for a sparse gradient.
+
+A hash table chains together the entries that name one row. Threads then divide the distinct rows, and each
+gives its row to the same generated `update` as a dense step would, through a record of its own.
+"""
+
+import math
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from torchhw.optim.engine.cpu_step import GRAIN, run_over_range
+from torchhw.optim.engine.nodes import Program
+from torchhw.optim.engine.numba_source import compile_update
+from torchhw.optim.engine.precision import Precision
+from torchhw.optim.engine.records import FIRST_ADDRESS, GRADIENT_ADDRESS, WORD_BYTES, RecordLayout
+from torchhw.optim.engine.table import Table
+from torchhw.runtime.intrinsics import ACCESS, prefetch, stack_words
+from torchhw.runtime.jit import helper, kernel, range_kernel
+
+_NONE = -1  # ends a chain; marks a free slot
+_ROWS_AHEAD = 8  # rows lie far apart, so their memory is asked for early
+_BYTES_AHEAD, _CACHE_LINE = 256, 64  # the processor follows a longer row by itself
+_PIECE = 512  # numbers of a repeated row that are summed at a time, on the stack
+# The words of a job: the addresses of the parameter's record and of three arrays, and a row's length.
+_RECORD, _ROWS, _FIRSTS, _NEXTS, _WIDTH = range(5)
+_load_word, _store_word, _ = ACCESS["int64"]
+
+
+class CpuRows:
+    """For a contiguous parameter and states. Tensors come as for a back end, with the values as gradient."""
+
+    def __init__(self, program: Program, param: Tensor) -> None:
+        self.program, self.table = program, Table(program, [param])
+        own = Precision.of(param, param)
+        self.kernel = _rows_kernel(program, own._replace(gradient=own.working))
+        self.record_address = self.table.records.ctypes.data
+
+    def step(self, tensors: list[Tensor], rows: Tensor, settings: Mapping[str, Any]) -> None:
+        param, values, *kept = tensors
+        width = max(1, math.prod(values.shape[1:]))
+        firsts, nexts = links = np.empty((2, len(rows)), np.int64)
+        distinct = _chain(rows.numpy(), param.numel() // width, firsts, nexts) if values.numel() else 0
+        if distinct == _NONE:
+            raise IndexError(f"a sparse gradient has an index outside its shape {tuple(param.shape)}")
+        self.table.locate([param, values if distinct else param, *kept])
+        self.table.advance(self.program.read_numbers(settings))
+        links_address = links.ctypes.data
+        job = np.array(
+            [self.record_address, rows.data_ptr(), links_address, links_address + firsts.nbytes, width]
+        )
+        run_over_range(self.kernel, distinct, 1 + GRAIN // (4 * width), job.ctypes.data)
+
+
+@kernel
+def _chain(rows: np.ndarray, row_count: int, firsts: np.ndarray, nexts: np.ndarray) -> int:
+    """List each distinct row's first entry, and link every entry to the next of its row.
+
+    Returns the number of distinct rows, or _NONE if one is out of range.
+    """
+    bits = 2
+    while 1 << bits < 4 * len(rows):
+        bits += 1
+    latest = np.full(1 << bits, _NONE, np.int64)
+    distinct = 0
+    for entry in range(len(rows)):
+        row = rows[entry]
+        if not 0 <= row < row_count:
+            return _NONE
+        slot = np.uint64(row) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - bits)  # Fibonacci hashing
+        while latest[slot] != _NONE and rows[latest[slot]] != row:
+            slot = (slot + np.uint64(1)) & np.uint64(len(latest) - 1)
+        if latest[slot] == _NONE:
+            firsts[distinct] = entry
+            distinct += 1
+        else:
+            nexts[latest[slot]] = entry
+        latest[slot], nexts[entry] = entry, _NONE
+    return distinct
+
+
+@cache
+def _rows_kernel(program: Program, precision: Precision) -> Any:
+    update, digest = compile_update(program, precision)
+    words = RecordLayout.of(program).words
+    load, store, _ = ACCESS[precision.working]
+    item_bytes = tuple(np.dtype(precision.stored(x).removeprefix("b")).itemsize for x in program.tensors)
+
+    def point_at(own: int, record: int, element: int, value: int) -> None:
+        """Make `own` the record of the tensors from `element` on, and of the gradient from `value` on."""
+        for place in range(len(item_bytes)):
+            word = FIRST_ADDRESS + place
+            skipped = value if word == GRADIENT_ADDRESS else element
+            _store_word(own, word, _load_word(record, word) + skipped * item_bytes[place])
+
+    def sum_chain(total: int, size: int, values: int, entry: int, nexts: int, width: int) -> None:
+        for i in range(size):
+            store(total, i, 0)
+        while entry != _NONE:
+            for i in range(size):
+                store(total, i, load(total, i) + load(values, entry * width + i))
+            entry = _load_word(nexts, entry)
+
+    def update_rows(start: int, stop: int, job: int) -> None:
+        record, rows, width = _load_word(job, _RECORD), _load_word(job, _ROWS), _load_word(job, _WIDTH)
+        firsts, nexts = _load_word(job, _FIRSTS), _load_word(job, _NEXTS)
+        own, total = stack_words(words), stack_words(_PIECE)
+        for word in range(words):
+            _store_word(own, word, _load_word(record, word))
+        for place in range(start, stop):
+            coming = _load_word(firsts, min(place + _ROWS_AHEAD, stop - 1))
+            point_at(own, record, _load_word(rows, coming) * width, coming * width)
+            for tensor in range(len(item_bytes)):
+                for offset in range(0, min(_BYTES_AHEAD, width * item_bytes[tensor]), _CACHE_LINE):
+                    prefetch(_load_word(own, FIRST_ADDRESS + tensor) + offset)
+
+            entry = _load_word(firsts, place)
+            element = _load_word(rows, entry) * width
+            if _load_word(nexts, entry) == _NONE:
+                point_at(own, record, element, entry * width)
+                update(own, 0, width)
+                continue
+            for done in range(0, width, _PIECE):
+                size = min(_PIECE, width - done)
+                point_at(own, record, element + done, done)
+                sum_chain(total, size, _load_word(own, GRADIENT_ADDRESS), entry, nexts, width)
+                _store_word(own, GRADIENT_ADDRESS, total)
+                update(own, 0, size)
+
+    for function in (point_at, sum_chain, update_rows):
+        function.__qualname__ += f"{digest}_{words * WORD_BYTES}_{'_'.join(map(str, item_bytes))}"
+    point_at, sum_chain = helper(point_at), helper(sum_chain)
+    return range_kernel(update_rows)

@@ -1,0 +1,105 @@
+"""The GPU back end: one launch of a Triton kernel steps all the tensors of a batch, and nothing waits.
+
+On CPU tensors the same kernel runs under Triton's interpreter, slowly, for testing.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchhw.optim.engine.nodes import Program
+from torchhw.optim.engine.precision import Precision
+from torchhw.optim.engine.records import START
+from torchhw.optim.engine.table import Table
+from torchhw.optim.engine.triton_functions import FUNCTIONS
+from torchhw.optim.engine.triton_source import BLOCK, WARPS, KernelSource, squares_source, step_source
+from torchhw.runtime import triton_private
+from torchhw.runtime.torch_private import current_stream
+from torchhw.runtime.triton_private import Launch
+
+_MOST_INLINE_BYTES = 64_000  # CUDA puts a copy of up to 64 KB into the stream itself, which is quickest
+
+
+class GpuStep:
+    """Steps dense parameters of one device and dtype, whose gradients and states share their layout."""
+
+    def __init__(self, program: Program, params: Sequence[Tensor], precision: Precision) -> None:
+        self.program, self.precision, self.device = program, precision, params[0].device
+        self.gpu = self.device.index  # None under the interpreter
+        self.working: torch.dtype = getattr(torch, precision.working)
+        self.table = Table(program, params, alignment=BLOCK)
+        self.first_factors = self.table.records[0, self.table.layout.first_factor :]
+        self.blocks = self.table.end // BLOCK
+        self.launch_step = _kernel(step_source, program, precision, self.device)[self.blocks, 1, 1]
+        self.host_table = torch.from_numpy(self.table.records)
+        self.stream: int | None = None  # on which the device's table and owners were made
+
+    @cached_property
+    def launch_squares(self) -> Launch:
+        return _kernel(squares_source, self.program, self.precision, self.device)[self.blocks, 1, 1]  # type: ignore[no-any-return]
+
+    def step(self, tensors: list[Tensor], settings: Mapping[str, Any]) -> None:
+        moved = self.table.locate(tensors)
+        factors_differ = not self.table.advance(self.program.read_numbers(settings))
+        arguments = [int(factors_differ), *self.first_factors.tolist()]
+        for node in self.program.device_numbers:
+            arguments.append(settings[node.name].to(self.device, self.working))
+        self._launch(self.launch_step, arguments, send_table=moved or factors_differ)
+
+    def squared_norm(self, tensors: list[Tensor]) -> Tensor:
+        sums = torch.empty(self.blocks, dtype=self.working, device=self.device)
+        self._launch(self.launch_squares, [sums], send_table=self.table.locate(tensors))
+        return sums.sum()
+
+    def _launch(self, launch: Launch, arguments: list[Any], send_table: bool) -> None:
+        if self.gpu is not None and self.gpu != torch.accelerator.current_device_index():
+            with torch.cuda.device(self.gpu):
+                return self._launch(launch, arguments, send_table)
+        stream = 0 if self.gpu is None else current_stream(self.gpu)
+        if stream != self.stream:
+            self._move_to(stream)
+        elif send_table:
+            _send(self.host_table, self.device_table)
+        if self.blocks:
+            launch(*self.table_arguments, *arguments, stream=stream)
+
+    def _move_to(self, stream: int) -> None:
+        """torch reuses freed memory in the order of one stream, so each stream gets copies of its own."""
+        blocks_by_param = np.diff(self.table.records[:, START]) // BLOCK
+        owners = torch.from_numpy(np.arange(len(blocks_by_param), dtype=np.int32).repeat(blocks_by_param))
+        self.device_table, self.device_owners = copies = [
+            _send(tensor, torch.empty_like(tensor, device=self.device))
+            for tensor in (self.host_table, owners)
+        ]
+        # Given a tensor, Triton would ask the driver about its address in every launch.
+        self.table_arguments = copies if self.gpu is None else [tensor.data_ptr() for tensor in copies]
+        self.stream = stream
+
+
+def _send(source: Tensor, target: Tensor) -> Tensor:
+    """Queue a copy on the current stream, without waiting. `source` may change as soon as this returns."""
+    if target.is_cuda and source.nbytes > _MOST_INLINE_BYTES:
+        source = (
+            source.pin_memory()
+        )  # a new buffer, which torch keeps from reuse until the stream has read it
+    return target.copy_(source, non_blocking=True)
+
+
+@cache
+def _kernel(write: Any, program: Program, precision: Precision, device: torch.device) -> Any:
+    source: KernelSource = write(program, precision)
+    if device.type == "cpu":
+        return triton_private.Interpreted(source.text, FUNCTIONS)
+    with torch.cuda.device(device):
+        kernel = compile_kernel(source, triton_private.gpu_target())
+        kernel[1, 1, 1]  # loads it, which has to happen on its own GPU
+    return kernel
+
+
+def compile_kernel(source: KernelSource, target: Any) -> Any:
+    """Triton keeps the result in its own disk cache. Compiling needs no GPU."""
+    return triton_private.compiled(source.text, FUNCTIONS, dict(source.arguments), target, WARPS)

@@ -1,0 +1,163 @@
+"""A recorded rule, as a graph of nodes.
+
+A node is an input, a constant, or an operation on other nodes. Equal nodes are one object, so `is` compares
+formulas, and what a rule writes twice is computed once. `x - lr * g` is `sub(X, mul(G, lr))`.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache, cached_property
+from typing import Any
+
+_MOST_MULTIPLIED = 8  # whole powers up to this become products, which vectorise
+
+
+class Level(IntEnum):
+    """How often a node's value has to be worked out. An operation has its operands' highest level."""
+
+    NUMBER = 0  # once a step, by the host and in float64, as torch does
+    DEVICE_NUMBER = 1  # once a step, on the device: reading it from there would wait
+    ELEMENT = 2  # for every element, in the parameter's precision but at least float32
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: str  # a key of OPERATIONS, or the kind of an input
+    level: Level
+    operands: tuple["Node", ...] = ()
+    name: str = ""  # an input's key in the optimizer's state or in its group
+    index: int | None = None  # in a hyperparameter that is a tuple
+    value: float = 0.0  # of a constant; the start of a tally
+
+
+_node = cache(Node)
+X, G = _node("parameter", Level.ELEMENT), _node("gradient", Level.ELEMENT)
+
+
+def state(name: str) -> Node:
+    """A state with the parameter's shape."""
+    return _node("state", Level.ELEMENT, name=name)
+
+
+def tally(name: str, start: float) -> Node:
+    """A state of one number for each parameter, such as its count of steps. It stays on the host."""
+    return _node("tally", Level.NUMBER, name=name, value=start)
+
+
+def setting(name: str, index: int | None = None, level: Level = Level.NUMBER) -> Node:
+    """A hyperparameter."""
+    return _node("setting", level, name=name, index=index)
+
+
+def constant(value: float) -> Node:
+    return _node("constant", Level.NUMBER, value=float(value))
+
+
+ZERO, ONE = constant(0), constant(1)
+STEPS_TAKEN = tally("step", 0.0)
+
+
+def operation(op: str, *operands: Node) -> Node:
+    """The node for an operation, in the form that is cheapest to run."""
+    first, last = operands[0], operands[-1]
+    if op == "pow" and last.op == "constant":
+        if last.value == 0.5:
+            return operation("sqrt", first)
+        if last.value in range(1, _MOST_MULTIPLIED + 1):
+            lower = constant(last.value - 1)
+            return first if last is ONE else operation("mul", operation("pow", first, lower), first)
+    if op == "div" and first.level > last.level and last.level == Level.NUMBER:
+        return operation("mul", first, operation("div", ONE, last))  # one division a step, not an element
+    if op in ("add", "mul", "maximum", "minimum") and first.level < last.level:
+        operands = (last, first)  # torch's list operations take the tensors first
+    return _node(op, max(operand.level for operand in operands), operands)
+
+
+K = operation("add", STEPS_TAKEN, ONE)
+
+
+def in_order(results: Iterable[Node]) -> tuple[Node, ...]:
+    """Every node that `results` need, each after its operands."""
+    ordered: dict[Node, None] = {}
+
+    def visit(node: Node) -> None:
+        if node not in ordered:
+            for operand in reversed(node.operands):  # the first last, so that it can be changed in place
+                visit(operand)
+            ordered[node] = None
+
+    for result in results:
+        visit(result)
+    return tuple(ordered)
+
+
+@dataclass(frozen=True)
+class Program:
+    """What a step does: each of `updates` is an input (X first, then the states) and its new value.
+
+    A back end gets a parameter's tensors in the order of `tensors`, followed by `tallies`.
+    """
+
+    updates: tuple[tuple[Node, Node], ...]
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        return in_order(new for _, new in reversed(self.updates))  # states first: the old ones go early
+
+    @cached_property
+    def states(self) -> tuple[Node, ...]:
+        return tuple(old for old, _ in self.updates if old.op == "state")
+
+    @cached_property
+    def tallies(self) -> tuple[Node, ...]:
+        return tuple(old for old, _ in self.updates if old.op == "tally")
+
+    @cached_property
+    def tensors(self) -> tuple[Node, ...]:
+        return (X, G, *self.states)
+
+    @cached_property
+    def state_keys(self) -> tuple[str, ...]:
+        return tuple(node.name for node in (*self.states, *self.tallies))
+
+    @cached_property
+    def changes(self) -> dict[Node, Node]:
+        """The new value of each tensor that has to be written."""
+        return {old: new for old, new in self.updates if old.level == Level.ELEMENT and new is not old}
+
+    @cached_property
+    def numbers(self) -> tuple[Node, ...]:
+        """The hyperparameters that the host reads."""
+        return tuple(node for node in self.nodes if node.op == "setting" and node.level == Level.NUMBER)
+
+    @cached_property
+    def device_numbers(self) -> tuple[Node, ...]:
+        return tuple(node for node in self.nodes if node.op == "setting" and node.level > Level.NUMBER)
+
+    @cached_property
+    def factors(self) -> tuple[Node, ...]:
+        """The numbers that the host hands to a kernel, such as `1 - b1` and `1 / (1 - b1**k)`."""
+        read = [operand for node in self.nodes if node.level > Level.NUMBER for operand in node.operands]
+        return tuple(dict.fromkeys(x for x in (*read, *self.changes.values()) if x.level == Level.NUMBER))
+
+    def read_numbers(self, settings: Mapping[str, Any]) -> tuple[float, ...]:
+        """The values of `numbers`."""
+        return tuple(
+            [
+                float(settings[node.name] if node.index is None else settings[node.name][node.index])
+                for node in self.numbers
+            ]
+        )
+
+    def rewritten(self, rewrite: Callable[[Node], Node]) -> "Program":
+        """The program whose new values are `rewrite` of these."""
+        return Program(tuple((old, rewrite(new)) for old, new in self.updates))
+
+    def substituted(self, replacements: Mapping[Node, Node]) -> "Program":
+        """The program that reads other formulas in place of some inputs."""
+        built: dict[Node, Node] = {}
+        for node in self.nodes:
+            operands = [built[operand] for operand in node.operands]
+            built[node] = operation(node.op, *operands) if operands else replacements.get(node, node)
+        return self.rewritten(built.__getitem__)

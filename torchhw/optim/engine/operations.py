@@ -1,0 +1,89 @@
+"""The elementwise operations that a rule can be made of, and how each back end spells them."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Operation(NamedTuple):
+    numba: str  # source, in which `real` is the type of the arithmetic
+    triton: str  # source, which may call the functions of triton_functions.py
+    on_numbers: Callable[..., Any]  # numpy's, which give NaN where Python's would raise
+    on_tensors: Callable[..., Any]  # where at least one operand is a tensor
+
+
+def _filling(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Let a torch function take numbers beside a tensor. Filling, unlike copying, waits for no device."""
+
+    def on_tensors(*operands: Any) -> Tensor:
+        like = next(operand for operand in operands if isinstance(operand, Tensor))
+        tensors = (x if isinstance(x, Tensor) else like.new_full((), x) for x in operands)
+        return function(*tensors).to(like.dtype)
+
+    return on_tensors
+
+
+def _comparison(name: str, sign: str) -> Operation:
+    """True is 1 and false is 0, in the type of the arithmetic."""
+    compare = getattr(operator, name)
+    return Operation(
+        f"real({{0}} {sign} {{1}})",
+        f"({{0}} {sign} {{1}}).to({{0}}.dtype)",
+        lambda a, b: float(compare(a, b)),
+        _filling(compare),
+    )
+
+
+COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+OPERATIONS = {
+    "add": Operation("{0} + {1}", "{0} + {1}", operator.add, operator.add),
+    "sub": Operation("{0} - {1}", "{0} - {1}", operator.sub, operator.sub),
+    "mul": Operation("{0} * {1}", "{0} * {1}", operator.mul, operator.mul),
+    "div": Operation("{0} / {1}", "divide({0}, {1})", np.divide, operator.truediv),
+    "pow": Operation("{0} ** {1}", "power({0}, {1})", np.power, operator.pow),
+    "neg": Operation("-{0}", "-{0}", operator.neg, operator.neg),
+    "abs": Operation("abs({0})", "tl.abs({0})", abs, torch.abs),
+    "sqrt": Operation("np.sqrt({0})", "square_root({0})", np.sqrt, torch.sqrt),
+    "exp": Operation("np.exp({0})", "tl.exp({0}.to(tl.float64)).to({0}.dtype)", np.exp, torch.exp),
+    "log": Operation("np.log({0})", "tl.log({0}.to(tl.float64)).to({0}.dtype)", np.log, torch.log),
+    "tanh": Operation("np.tanh({0})", "hyperbolic_tangent({0})", np.tanh, torch.tanh),
+    "sign": Operation(
+        "real({0} > 0) - real({0} < 0)",
+        "({0} > 0).to({0}.dtype) - ({0} < 0).to({0}.dtype)",
+        lambda x: float(x > 0) - float(x < 0),
+        torch.sign,
+    ),
+    "maximum": Operation(
+        "np.maximum({0}, {1})",
+        "tl.where({0} != {0}, {0}, tl.where({0} > {1}, {0}, {1}))",
+        np.maximum,
+        _filling(torch.maximum),
+    ),
+    "minimum": Operation(
+        "np.minimum({0}, {1})",
+        "tl.where({0} != {0}, {0}, tl.where({0} < {1}, {0}, {1}))",
+        np.minimum,
+        _filling(torch.minimum),
+    ),
+    "where": Operation(
+        "{1} if {0} else {2}",
+        "tl.where({0} != 0, {1}, {2})",
+        lambda test, a, b: a if test else b,
+        _filling(lambda test, a, b: torch.where(test != 0, a, b)),
+    ),
+    **{name: _comparison(name, sign) for name, sign in COMPARISONS.items()},
+}
+# Rounding to the parameter's own dtype. Rules cannot ask for it, and each back end does it in its own way.
+ROUND = "round"
+
+
+def evaluate(op: str, operands: list[Any]) -> Any:
+    """One operation on tensors, on Python floats, or on both."""
+    for operand in operands:
+        if type(operand) is not float:
+            return OPERATIONS[op].on_tensors(*operands)
+    return float(OPERATIONS[op].on_numbers(*operands))

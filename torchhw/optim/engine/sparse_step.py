@@ -1,0 +1,104 @@
+"""Stepping a parameter whose gradient is sparse, without ever making that gradient dense.
+
+The rows that the gradient has are copied out, stepped as a small dense parameter, and written back. Unless
+they may rest, the other rows get the rule with a gradient of zero, which reads no gradient at all.
+"""
+
+import math
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchhw.optim.engine.backends import is_plain
+from torchhw.optim.engine.batches import StagedBatch
+from torchhw.optim.engine.nodes import ZERO, G, Program
+from torchhw.optim.engine.precision import state_dtype
+from torchhw.runtime.torch_private import layout_check, sparse_entries
+
+
+class SparseBatch:
+    """One parameter. With `others_rest`, only the rows that the gradient has are visited."""
+
+    def __init__(
+        self, program: Program, tensors: list[Tensor], others_rest: bool, backend: str, lr: Any
+    ) -> None:
+        self.program, self.backend, self.lr = program, backend, lr
+        param, _, *kept = tensors
+        self._dense_fit = layout_check([param, *kept])
+        self.all_rows = None
+        if not others_rest:
+            self.all_rows = StagedBatch(_at_zero_gradient(program), [param, param, *kept], 1, backend, lr)
+        in_row_order = all(x.is_cpu and is_plain(x) and x.is_contiguous() for x in (param, *kept))
+        self.in_place = None
+        if others_rest and backend == "auto" and in_row_order and not param.is_complex():
+            from torchhw.optim.engine.cpu_rows import CpuRows
+
+            self.in_place = CpuRows(program, param)
+
+    def fits(self, param: Tensor, gradient: Tensor, *kept: Tensor) -> bool:
+        return (
+            gradient.layout != torch.strided
+            and gradient.shape == param.shape
+            and self._dense_fit(param, *kept)
+        )
+
+    @torch.no_grad()
+    def squared_norm(self, tensors: list[Tensor]) -> Tensor:
+        param, gradient, *_ = tensors
+        sums, _ = _summed(*_rows_and_values(gradient, param))
+        return sums.abs().square_().sum()
+
+    def step(self, tensors: list[Tensor], settings: Mapping[str, Any]) -> None:
+        param, gradient, *kept = tensors
+        rows, values = _rows_and_values(gradient, param)
+        if self.in_place:
+            self.in_place.step([param, values, *kept], rows, settings)
+            return
+        with torch.no_grad():
+            self._step_copies(param, kept, rows, values, settings)
+
+    def _step_copies(
+        self, param: Tensor, kept: list[Tensor], rows: Tensor, values: Tensor, settings: Mapping[str, Any]
+    ) -> None:
+        # A row that comes twice is stepped twice with the same sum, and written twice with the same result.
+        # Dropping repeats would wait for the device, to learn how many rows are left.
+        sums, firsts = _summed(rows, values)
+        where = _unravelled(rows, param.shape[: param.dim() - values.dim() + 1])
+        states, tallies = kept[: len(self.program.states)], kept[len(self.program.states) :]
+        x, *own_states = copies = [whole[where] for whole in (param, *states)]
+        own_tallies = [tally.clone() for tally in tallies] if self.all_rows else tallies  # count one step
+        small = [x, sums.index_select(0, firsts), *own_states, *own_tallies]
+        StagedBatch(self.program, small, 1, self.backend, self.lr).step(small, settings)
+        if self.all_rows:
+            self.all_rows.step([param, param, *kept], settings)
+        for whole, copy in zip((param, *states), copies):
+            whole[where] = copy
+
+
+@cache
+def _at_zero_gradient(program: Program) -> Program:
+    return program.substituted({G: ZERO})
+
+
+def _rows_and_values(gradient: Tensor, param: Tensor) -> tuple[Tensor, Tensor]:
+    """Each entry's row, counted through all the sparse dimensions, and its values in the states' dtype."""
+    indices, values = sparse_entries(gradient if gradient.is_sparse else gradient.to_sparse_coo())
+    rows = indices[0]
+    for size, index in zip(param.shape[1:], indices[1:] if len(indices) > 1 else ()):
+        rows = rows * size + index
+    return rows.contiguous(), values.to(state_dtype(param.dtype)).contiguous()
+
+
+def _unravelled(rows: Tensor, shape: torch.Size) -> tuple[Tensor, ...]:
+    if len(shape) == 1:
+        return (rows,)
+    return tuple(rows // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape))
+
+
+def _summed(rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's sum at one place, with zeros at the others, and that place for every entry."""
+    firsts = torch.searchsorted(rows.sort().values, rows)
+    return torch.zeros_like(values).index_add_(0, firsts, values), firsts

@@ -1,0 +1,54 @@
+"""Bringing a parameter's tensors into the one form that the back ends take.
+
+They take local tensors that fill one block of memory each, all in the parameter's order of elements. Nearly
+always the tensors are so already. A sharded one gives its local part, and any other is copied.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchhw.runtime.torch_private import is_lazily_zero
+
+
+def staged(tensors: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """For a parameter, its gradient and its states: each one's local part, and that or a copy to step."""
+    with torch.no_grad():
+        locals_ = [_local(tensor, tensors[0]) for tensor in tensors]
+        param = locals_[0]
+        return [
+            (x, x if _is_ready(x, param) else torch.empty_like(param, dtype=x.dtype).copy_(x))
+            for x in locals_
+        ]
+
+
+def needs_staging(tensors: list[Tensor]) -> bool:
+    return any(is_sharded(tensor) or not _is_ready(tensor, tensors[0]) for tensor in tensors)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether it is a DTensor, without importing that class, which is slow."""
+    return hasattr(tensor, "placements")
+
+
+def _local(tensor: Any, param: Any) -> Tensor:
+    """The shard of a DTensor that matches this rank's shard of `param`."""
+    if is_sharded(tensor):
+        if tensor.placements != param.placements:
+            tensor = tensor.redistribute(placements=param.placements)
+        tensor = tensor.to_local()
+    return tensor  # type: ignore[no-any-return]
+
+
+def _is_ready(tensor: Tensor, param: Tensor) -> bool:
+    if tensor.shape != param.shape:
+        raise RuntimeError(
+            f"a parameter of shape {tuple(param.shape)} has a gradient of shape {tuple(tensor.shape)}"
+        )
+    if tensor.is_conj() or tensor.is_neg() or is_lazily_zero(tensor):
+        return False
+    if param.is_contiguous():
+        return tensor.is_contiguous()
+    by_stride = sorted(range(param.dim()), key=param.stride, reverse=True)
+    return param.permute(by_stride).is_contiguous() and tensor.stride() == param.stride()

@@ -1,0 +1,81 @@
+"""Keeping a table of records up to date, step by step. The CPU's kernel and the GPU's both read one."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from torchhw.optim.engine.nodes import Program
+from torchhw.optim.engine.numba_source import compile_advance
+from torchhw.optim.engine.precision import real_size
+from torchhw.optim.engine.records import FIRST_ADDRESS, SIZE, START, RecordLayout
+from torchhw.runtime.jit import kernel
+
+_UNMOVED, _MOVED, _FREED = 0, 1, 2
+_address = Tensor.data_ptr
+
+
+class Table:
+    """The records of some parameters. One more record closes the table: it starts where the last one ends.
+
+    Each parameter's START is a multiple of `alignment`.
+    """
+
+    def __init__(self, program: Program, params: Sequence[Tensor], alignment: int = 1) -> None:
+        self.layout = RecordLayout.of(program)
+        sizes = np.array([real_size(param) for param in params])
+        self.records = np.zeros((len(params) + 1, self.layout.words), np.int64)
+        self.records[:-1, SIZE] = sizes
+        self.records[1:, START] = np.cumsum(-(-sizes // alignment) * alignment)
+        self.end = int(self.records[-1, START])
+        self._advance_all = _advance_kernel(program)
+
+    def locate(self, tensors: Sequence[Tensor]) -> bool:
+        """Write the tensors' addresses into their records, and tell whether any has changed.
+
+        They are read afresh each step: gradients move, and any tensor's `.data` may have been replaced.
+        """
+        outcome = _locate(self.records, np.fromiter(map(_address, tensors), np.int64, len(tensors)))
+        if outcome == _FREED:
+            raise RuntimeError("a parameter, gradient or state has no storage: it was freed")
+        return outcome == _MOVED
+
+    def advance(self, numbers: tuple[float, ...]) -> bool:
+        """Update the tallies and the factors, and tell whether all records have the same factors."""
+        return self._advance_all(self.records, numbers)
+
+
+def _locate(records: np.ndarray, addresses: np.ndarray) -> int:
+    count = len(records) - 1
+    outcome = _UNMOVED
+    for row in range(len(addresses) // count):
+        for param in range(count):
+            address = addresses[row * count + param]
+            if address == 0 and records[param, SIZE] > 0:
+                return _FREED
+            if address != records[param, FIRST_ADDRESS + row]:
+                records[param, FIRST_ADDRESS + row] = address
+                outcome = _MOVED
+    return outcome
+
+
+_locate = kernel(_locate, allocates=False)
+
+
+@cache
+def _advance_kernel(program: Program) -> Callable[..., bool]:
+    advance, digest = compile_advance(program)
+    first_factor = RecordLayout.of(program).first_factor
+
+    def advance_all(records: np.ndarray, numbers: Any) -> bool:
+        all_alike = True
+        for param in range(len(records) - 1):
+            advance(np.int64(records.ctypes.data) + param * records.strides[0], numbers)
+            for word in range(first_factor, records.shape[1]):
+                all_alike &= records[param, word] == records[0, word]
+        return all_alike
+
+    advance_all.__qualname__ += f"{digest}_{first_factor}"
+    return kernel(advance_all, allocates=False)

@@ -1,0 +1,104 @@
+"""Checking an optimizer's options. One that would not be honoured is refused, wherever it is written."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from torchhw.errors import InputError
+
+
+class Range(NamedTuple):
+    words: str
+    holds: Callable[[float], bool]
+    length: int | None = None  # how many numbers there must be, if that is fixed
+
+
+NON_NEGATIVE = Range("finite and at least 0", lambda value: 0 <= value < math.inf)
+POSITIVE = Range("finite and above 0", lambda value: 0 < value < math.inf)
+FRACTION = Range("at least 0 and below 1", lambda value: 0 <= value < 1)
+FINITE = Range("finite", math.isfinite)
+
+# For a rule's own hyperparameters, by name, and for the options that every optimizer shares.
+USUAL_RANGES = {
+    "lr": NON_NEGATIVE,
+    "weight_decay": NON_NEGATIVE,
+    "eps": POSITIVE,
+    "momentum": FRACTION,
+    "gamma": FRACTION,
+    "betas": FRACTION,
+}
+ADAMS_RANGES = USUAL_RANGES | {"betas": FRACTION._replace(length=2)}
+TORCHS_RANGES = ADAMS_RANGES | {  # wider, so that whatever a script gave torch's optimizer is taken
+    "eps": NON_NEGATIVE,
+    "momentum": NON_NEGATIVE,
+    "momentum_decay": NON_NEGATIVE,
+    "dampening": FINITE,
+    "rho": Range("from 0 to 1", lambda value: 0 <= value <= 1),
+}
+SHARED_RANGES = {
+    "weight_decay": NON_NEGATIVE,
+    "max_grad_norm": Range("above 0", lambda value: value > 0),
+    "ema": FRACTION,
+}
+
+# Options of torch's optimizers, and of ours, that change a rule. Those of the first kind do nothing at zero.
+_OFF_AT_ZERO = frozenset(
+    {"amsgrad", "centered", "dampening", "decoupled_weight_decay", "initial_accumulator_value"}
+    | {"lr_decay", "momentum", "nesterov"}
+)
+_NEVER_OFF = frozenset(
+    {"alpha", "beta2_decay", "betas", "eps", "etas", "gamma", "history_size", "lambd", "momentum_decay"}
+    | {"ns_steps", "rho", "step_sizes", "t0"}
+)
+RULE_OPTIONS = _OFF_AT_ZERO | _NEVER_OFF
+IMPLEMENTATIONS = ("foreach", "fused")  # they choose how torch runs a rule; here the back end does
+UNSUPPORTED = {"capturable": "CUDA graphs", "differentiable": "gradients through a step"}
+TORCH_OPTIONS = RULE_OPTIONS.union(UNSUPPORTED)
+
+
+def arguments(scope: Mapping[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments, from its `locals()`: its signature lists them once, for `help` to show."""
+    return {name: value for name, value in scope.items() if name not in ("self", "__class__")}
+
+
+def plain(value: Any) -> Any:
+    """Python's own form of a setting from numpy or a config, so that a checkpoint can hold it."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        value = value.tolist()
+    is_sequence = isinstance(value, Sequence) and not isinstance(value, (str, bytes))
+    return tuple(map(plain, value)) if is_sequence else value
+
+
+def require_numbers(name: str, value: Any, allowed: Range | None) -> None:
+    """A hyperparameter is a number, a tensor of one, or a tuple of those."""
+    numbers = value if isinstance(value, (tuple, list)) else [value]
+    if allowed and allowed.length not in (None, len(numbers)):
+        raise InputError(f"{name} must be {allowed.length} numbers; got {value!r}")
+    for number in numbers:
+        if isinstance(number, Tensor) and number.numel() != 1:
+            raise InputError(f"{name} must be one number; got a tensor of {number.numel()}")
+        if not isinstance(number, (Real, Tensor)):
+            raise InputError(f"{name} must be a number; got {value!r}")
+        if allowed and not allowed.holds(number.item() if isinstance(number, Tensor) else float(number)):
+            raise InputError(f"{name} must be {allowed.words}; got {value!r}")
+
+
+def foreign_options(group: Mapping[str, Any], own: Collection[str]) -> list[str]:
+    """The options in a group that belong to another rule, and would change this one."""
+    given = [name for name in group if name in RULE_OPTIONS and name not in own and group[name] is not None]
+    return [name for name in given if name in _NEVER_OFF or group[name]]
+
+
+def require_honoured(group: Mapping[str, Any], own: Collection[str], optimizer: str) -> None:
+    """Other keys are let through: schedulers and users keep notes of their own in a group."""
+    if foreign := foreign_options(group, own):
+        raise InputError(f"{optimizer} has no option {', '.join(foreign)}")
+    for name, feature in UNSUPPORTED.items():
+        if group.get(name):
+            raise InputError(f"{name}=True is for {feature}, which {optimizer} does not support")
+    if "backend" in group:
+        raise InputError("backend is an option of the whole optimizer, not of a group")

@@ -1,0 +1,57 @@
+"""All that torchhw uses of Triton below `triton.jit`. Check this file when Triton has a new release.
+
+`triton.jit` chooses between compiler and interpreter once, on import, and inspects every argument of every
+launch. Here each kernel makes its own choice, and is compiled once for stated types.
+"""
+
+import hashlib
+import linecache
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
+
+Launch = Callable[..., Any]  # takes the kernel's arguments, and `stream=`
+Helpers = Mapping[str, Callable[..., Any]]
+
+
+def gpu_target() -> GPUTarget | None:
+    """What to compile for on the current GPU, or None if `TRITON_INTERPRET` has turned the compiler off."""
+    return None if triton.knobs.runtime.interpret else triton.runtime.driver.active.get_current_target()
+
+
+def compiled(source: str, helpers: Helpers, types: Mapping[str, str], target: GPUTarget, warps: int) -> Any:
+    """The function `kernel` in `source`, compiled. Index the result by a grid to get a `Launch`."""
+    function = _define(source, {name: JITFunction(helper) for name, helper in helpers.items()})
+    # Like the CPU's kernel, it rounds after every operation and keeps subnormal numbers.
+    options = {"num_warps": warps, "enable_fp_fusion": False, "enable_reflect_ftz": False}
+    return triton.compile(ASTSource(JITFunction(function), dict(types)), target, options)
+
+
+class Interpreted:
+    """The function `kernel` in `source`, run by numpy on CPU memory. Indexing by a grid gives a `Launch`."""
+
+    def __init__(self, source: str, helpers: Helpers) -> None:
+        self.function = InterpretedFunction(_define(source, helpers))
+
+    def __getitem__(self, grid: tuple[int, int, int]) -> Launch:
+        def launch(*arguments: Any, stream: int) -> None:
+            with np.errstate(all="ignore"):
+                self.function[grid](*arguments)
+
+        return launch
+
+
+def _define(source: str, scope: Mapping[str, Any]) -> Any:
+    # Triton reads a kernel's source back through `inspect`, which looks in `linecache`.
+    name = f"<torchhw kernel {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+    names = {"__name__": __name__, "tl": tl, "plus": tl.standard._sum_combine, **scope}
+    exec(compile(source, name, "exec"), names)  # made of fixed templates and numbered names: no outside text
+    return names["kernel"]
