@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 from hypothesis import settings
+from pretend_device import PretendDevice
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from typer.testing import CliRunner
 
@@ -34,6 +35,20 @@ def cuda():
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     return "cuda"
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Makes "meta" a device that can be trained on."""
+    monkeypatch.setattr("torchhw.runtime.device_choice.present_devices", lambda: ["cpu", "meta"])
+    with PretendDevice() as mode:
+        yield mode
+
+
+@pytest.fixture(params=["meta", "cuda"])
+def device(request):
+    request.getfixturevalue("pretend" if request.param == "meta" else "cuda")
+    return request.param
 
 
 @pytest.fixture

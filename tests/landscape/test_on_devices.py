@@ -1,69 +1,12 @@
-"""`trace`, `sweep` and their pictures away from the CPU: on a pretend accelerator, and on a GPU if any."""
+"""`trace`, `sweep` and their pictures away from the CPU: on the pretend device, and on a GPU if any."""
 
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchhw.landscape import sweep, trace
 from torchhw.report.sweep_plot import sweep_figure
 from torchhw.report.trace_plot import trace_figure
-
-META, CPU = torch.device("meta"), torch.device("cpu")
-
-
-class Away(torch.Tensor):
-    """A tensor that says it is on the meta device, and keeps its numbers on the CPU."""
-
-    def __new__(cls, numbers):
-        tensor = cls._make_wrapper_subclass(
-            cls, numbers.shape, numbers.stride(), dtype=numbers.dtype, device=META
-        )
-        tensor.numbers = numbers
-        return tensor
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
-    @classmethod
-    def __torch_dispatch__(cls, *arguments):
-        raise AssertionError("used outside PretendAccelerator")
-
-
-class PretendAccelerator(TorchDispatchMode):
-    """Like a GPU, it mixes with no CPU tensor but a single number. It counts the copies that would wait."""
-
-    waits = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        kwargs = dict(kwargs or {})
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-        comes_from_away = any(isinstance(each, Away) for each in tensors)
-        if comes_from_away:
-            assert all(isinstance(each, Away) or each.ndim == 0 for each in tensors), (
-                f"{function} mixes devices"
-            )
-        ends_away = kwargs["device"] == META if kwargs.get("device") else comes_from_away
-        if kwargs.get("device"):
-            kwargs["device"] = CPU
-        args, kwargs = tree_map_only(Away, lambda tensor: tensor.numbers, (args, kwargs))
-        result = function(*args, **kwargs)
-        is_copy = bool(tensors) and ends_away != comes_from_away
-        self.waits += is_copy or (comes_from_away and isinstance(result, (bool, int, float)))
-        return tree_map_only(torch.Tensor, Away, result) if ends_away else result
-
-
-@pytest.fixture
-def pretend(monkeypatch):
-    monkeypatch.setattr("torchhw.landscape.surface.resolve_device", torch.device)
-    with PretendAccelerator() as accelerator:
-        yield accelerator
-
-
-@pytest.fixture(params=["meta", "cuda"])
-def device(request):
-    request.getfixturevalue("pretend" if request.param == "meta" else "cuda")
-    return request.param
 
 
 def bowl_on(device):

@@ -124,7 +124,7 @@ def test_a_resized_parameter_is_an_error_not_a_stray_write(backend, drive):
     with pytest.raises(InputError, match="shape"):
         drive(optimizer)
     optimizer.state.clear()
-    assert drive(optimizer, 1)[0].sub(1).abs().max() == pytest.approx(1e-3)
+    assert drive(optimizer, 1)[0].sub(1).abs().max().item() == pytest.approx(1e-3)
 
 
 def test_freed_storage_is_an_error(drive):
@@ -153,9 +153,9 @@ def test_missed_steps_frozen_and_late_parameters(ours, peer):
 
 
 def test_parameters_that_share_memory_get_both_updates(backend):
-    a = ones(70_000)
+    a = ones(300_000 if backend == "auto" else 3000)  # enough for threads, or for several blocks
     b = a.view(-1)
-    a.grad = b.grad = ones(70_000)
+    a.grad = b.grad = torch.ones_like(a)
     GD([a, b], lr=0.25, backend=backend).step()
     assert (a == 0.5).all()
 

@@ -1,12 +1,14 @@
+import inspect
 import math
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 from torchhw.landscape import sweep, trace
-from torchhw.optim import RuleError, RuleOptimizer
+from torchhw.optim import OPTIMIZERS, SGD, RuleError, RuleOptimizer, rules
 from torchhw.regression import bgd
 
 
@@ -77,3 +79,132 @@ def test_it_drives_trace_sweep_and_regression():
 def test_a_rule_that_cannot_be_compiled_says_why(rule, why):
     with pytest.raises(RuleError, match=why):
         optimizer_of(rule)([torch.zeros(1)], lr=0.1)
+
+
+def reads_the_old_name(x, g, m, *, lr):
+    old = m
+    m += g
+    return x - lr * (m + old) / 2, m
+
+
+@pytest.mark.parametrize(
+    ("rule", "why"),
+    [
+        (reads_the_old_name, "in place"),
+        (lambda x, g, *, lr: x - lr * ((g > 0) + (g > 1)), "adds two comparisons"),
+        (lambda x, g, *, lr: x - lr * ((g > 0) * (x > 0) + (g > 1)), "adds two comparisons"),
+        (lambda x, g, *, k, lr: x - lr * g if k else x, "branches"),
+    ],
+)
+def test_what_would_differ_on_tensors_is_refused_everywhere(rule, why):
+    own = optimizer_of(rule)
+    for use in (
+        lambda: own([torch.zeros(1)], lr=0.1),
+        lambda: trace(optimizers=own),
+        lambda: sweep(optimizers=own),
+    ):
+        with pytest.raises(RuleError, match=why):
+            use()
+
+
+def in_place(x, g, m, *, lr):
+    m *= 0.5
+    m += g
+    x -= lr * m
+    return x, m
+
+
+def with_a_floor(x, g, *, lr, eps=3.0):
+    return x - lr * g / torch.maximum(abs(g), eps) - lr * (1.0 * (g > 0) + (g > 50))
+
+
+def with_lerp_and_a_flag(x, g, m, total, *, lr, mean=True):
+    m, total = torch.lerp(m, g, 0.25), total + lr
+    return x - total * (m if mean else g.where(g > 0, m)), m, total
+
+
+def odd_powers(x, g, *, k, lr):
+    return x - lr * (torch.tanh(g / 200) + (-abs(g) / 100) ** k + 1.01**x + abs(g) ** -0.3)
+
+
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [
+        (in_place, {}),
+        (with_a_floor, {"eps": torch.tensor(3.0, dtype=torch.float64)}),
+        (with_lerp_and_a_flag, {}),
+        (with_lerp_and_a_flag, {"mean": False}),
+        (odd_powers, {}),
+    ],
+)
+def test_the_optimizer_trace_and_the_plain_function_agree(rule, options, backend):
+    own = optimizer_of(rule)
+    own.number_states = {"total": 0.0} if rule is with_lerp_and_a_flag else {}
+    arguments = inspect.signature(rule).parameters
+    x, slopes = torch.ones(2, dtype=torch.float64), torch.tensor([100.0, 2.0])
+    plain = [x.clone(), *(torch.zeros_like(x) for name in ("m", "total") if name in arguments)]
+    optimizer = own([x], lr=0.015, backend=backend, **options)
+    for k in range(1, 5):
+        x.grad = slopes * x
+        optimizer.step()
+        named = {"k": k} if "k" in arguments else {}
+        moved = rule(plain[0], slopes * plain[0], *plain[1:], lr=0.015, **named, **options)
+        plain = list(moved) if isinstance(moved, tuple) else [moved]
+    assert_close(x, plain[0])
+    numbers = {name: float(x) if torch.is_tensor(x) else x for name, x in options.items()}
+    assert trace(lr=0.015, steps=4, optimizers=own, **numbers).runs["own"].points[4] == pytest.approx(
+        x.tolist()
+    )
+
+
+def test_each_optimizer_reads_a_global_afresh():
+    factor = 2
+    own = optimizer_of(lambda x, g, *, lr: x - factor * lr * g)
+    x = torch.zeros(1)
+    x.grad = torch.ones(1)
+    first = own([x], lr=1.0)
+    factor = 30
+    first.step()
+    own([x], lr=1.0).step()
+    assert x.item() == -32
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_users_copy_of_a_rule_has_the_textbooks_effective_rate(name):
+    options = {"momentum": {"momentum": 0.9}, "rmsprop": {"gamma": 0.9}, "adam": {"betas": (0.9, 0.999)}}
+    options = options.get(name, {}) | ({} if name in ("gd", "momentum") else {"eps": 1e-8})
+    run = trace(lr=0.01, optimizers=optimizer_of(getattr(rules, name)), **options).runs["own"]
+    expected = np.full((50, 2), 0.01)
+    if "s" in run.states:
+        expected /= np.sqrt(run.states["s"][1:] + 1e-8)
+    if name == "adam":
+        expected /= np.sqrt(run.states["v"][1:] / (1 - 0.999 ** np.arange(1, 51))[:, None]) + 1e-8
+    np.testing.assert_allclose(run.effective_lrs[1:], expected, rtol=1e-12)
+
+
+def test_a_rule_may_state_its_effective_rate_or_have_none():
+    own = optimizer_of(lambda x, g, *, lr: x - lr * torch.sign(g))
+    assert trace(lr=0.1, steps=1, optimizers=own).runs["own"].effective_lrs[1] == pytest.approx([0.001, 0.05])
+    own.effective_lr = staticmethod(lambda **settings: 7 * settings["k"])
+    assert trace(lr=0.1, steps=1, optimizers=own).runs["own"].effective_lrs[1].tolist() == [7, 7]
+
+
+def test_a_sweep_follows_a_branch_on_its_coefficient():
+    own = optimizer_of(lambda x, g, *, lr, momentum=0.5: x - lr * g * (0.5 if momentum else 1))
+    limits = sweep(optimizers=own, coefficients=[0, 0.5]).maps["own"].limits
+    assert limits == pytest.approx([0.02, 0.04], rel=0.03)
+
+
+def test_a_state_that_is_switched_off_takes_no_memory(drive):
+    optimizer = SGD([x := torch.ones(2)])
+    drive(optimizer)
+    assert not optimizer.state[x]
+
+
+def test_the_family_drives_regression_as_it_drives_tensors(make):
+    X, y = np.linspace(0, 1, 9), np.linspace(1, 3, 9)
+    fits = [
+        bgd(X, y, 0.1, 20, seed=0, optimizer=make.func, optimizer_options=make.keywords, backend=backend)
+        for backend in ("auto", "tensor")
+    ]
+    np.testing.assert_allclose(*(fit.weights for fit in fits))

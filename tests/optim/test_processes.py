@@ -1,8 +1,6 @@
-"""What only a new process can show: threads, forks, imports and the kernel cache."""
+"""What only a new process can show: threads, forks, imports and other processors."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -12,19 +10,6 @@ from torchhw.optim import Adam
 x = torch.ones(1_000_000)
 x.grad = torch.ones_like(x)
 optimizer = Adam([x], lr=0.25)
-"""
-OWN_RULE = """
-import sys, torch
-from torchhw.optim import RuleOptimizer
-def factor():
-    return int(sys.argv[1])
-class Own(RuleOptimizer):
-    def rule(x, g, *, lr=1.0):
-        return x - factor() * lr * g
-x = torch.zeros(1)
-x.grad = torch.ones(1)
-Own([x]).step()
-print(-x.item())
 """
 
 
@@ -51,21 +36,28 @@ print(os.waitpid(child, 0)[1])
     assert python("-c", script, timeout=60).stdout == "0\n"
 
 
-def test_the_cache_is_shared_safely_and_never_stale(python):
-    def run(factor):
-        return float(python("-c", OWN_RULE, factor, env=os.environ | {"NUMBA_CACHE_DIR": "cache"}).stdout)
+def test_two_python_threads_step_at_once_without_numbas_pool(python):
+    script = """
+import numba, torch
+from concurrent.futures import ThreadPoolExecutor
+from torchhw.optim import Adam
+def train(_):
+    x = torch.ones(1_000_000)
+    x.grad = torch.ones_like(x)
+    optimizer = Adam([x], lr=0.01)
+    for _ in range(50):
+        optimizer.step()
+    return round(x.max().item(), 4)
+torch.set_num_threads(2)
+with ThreadPoolExecutor(2) as pool:
+    print(*pool.map(train, range(2)), numba.np.ufunc.parallel._is_initialized)
+"""
+    done = python("-c", script, env=os.environ | {"NUMBA_THREADING_LAYER": "workqueue"})
+    assert done.stdout == "0.5 0.5 False\n"
 
-    with ThreadPoolExecutor() as pool:
-        assert list(pool.map(run, [2, 2, 3])) == [2, 2, 3]
-    stamps = {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*.kernel")}
-    assert run(3) == 3
-    assert len(stamps) > 2
-    assert stamps == {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*.kernel")}
-    for path in stamps:
-        path.write_bytes(path.read_bytes()[:100])
-    assert run(2) == 2
 
-
-def test_an_unwritable_cache_only_costs_time(python):
-    Path("file").touch()
-    assert python("-c", OWN_RULE, 2, env=os.environ | {"NUMBA_CACHE_DIR": "file/cache"}).stdout == "2.0\n"
+def test_float16_on_an_older_processor(python):
+    script = (
+        STEP.replace("1_000_000", "100, dtype=torch.float16") + "optimizer.step(); print(x.unique().item())"
+    )
+    assert python("-c", script, env=os.environ | {"NUMBA_CPU_NAME": "generic"}).stdout == "0.75\n"

@@ -91,7 +91,7 @@ def test_rmsprop_without_eps_is_torchs(backend, drive):
 
 @given(
     kind=st.sampled_from(list(OPTIMIZERS.values())),
-    sizes=st.lists(st.integers(0, 40_000), min_size=1, max_size=5),
+    sizes=st.lists(st.integers(0, 200_000), min_size=1, max_size=5),
     lr=st.floats(0, 1),
 )
 def test_back_ends_agree_at_any_size(kind, sizes, lr):

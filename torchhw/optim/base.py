@@ -162,10 +162,15 @@ class RuleOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         if torch.compiler.is_compiling():
-            self._stepper.step_outside_graph(self.param_groups, self.state)
+            self._step_outside_graph()
         else:
             self._stepper.step(self.param_groups, self.state)
         return loss
+
+    @torch_private.outside_compiled_graphs
+    def _step_outside_graph(self) -> None:
+        """torch.compile must not see the groups, or it would start again for each new step size."""
+        self._stepper.step(self.param_groups, self.state)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients.

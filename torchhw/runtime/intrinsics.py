@@ -11,6 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+CACHE_LINE = 64  # bytes, which one `prefetch` fetches
 _I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
 Conversion = Callable[[Any, Any], Any]  # (LLVM's builder, a value) to a value
 

@@ -16,9 +16,13 @@ from torch.autograd import profiler
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-outside_compiled_graphs = _disable_dynamo  # `torch.compiler.disable`, without importing the compiler
 without_function_overrides = torch._C.DisableTorchFunction  # `torch.set_default_device` is one
 with_function_overrides = torch._C._EnableTorchFunction
+
+
+def outside_compiled_graphs(method: Callable[[Any], None]) -> Callable[[Any], None]:
+    """`torch.compiler.disable`, without importing the compiler."""
+    return _disable_dynamo(method)
 
 
 def foreach(name: str) -> Callable[..., Any]:

@@ -27,7 +27,7 @@ def gpu_target() -> GPUTarget | None:
 
 
 def compiled(source: str, helpers: Helpers, types: Mapping[str, str], target: GPUTarget, warps: int) -> Any:
-    """The function `kernel` in `source`, compiled. Index the result by a grid to get a `Launch`."""
+    """`torchhw_kernel` in `source`, compiled. Index the result by a grid to get a `Launch`."""
     function = _define(source, {name: JITFunction(helper) for name, helper in helpers.items()})
     # Like the CPU's kernel, it rounds after every operation and keeps subnormal numbers.
     options = {"num_warps": warps, "enable_fp_fusion": False, "enable_reflect_ftz": False}
@@ -35,7 +35,7 @@ def compiled(source: str, helpers: Helpers, types: Mapping[str, str], target: GP
 
 
 class Interpreted:
-    """The function `kernel` in `source`, run by numpy on CPU memory. Indexing by a grid gives a `Launch`."""
+    """`torchhw_kernel` in `source`, run by numpy on CPU memory. Indexing by a grid gives a `Launch`."""
 
     def __init__(self, source: str, helpers: Helpers) -> None:
         self.function = InterpretedFunction(_define(source, helpers))
@@ -54,4 +54,4 @@ def _define(source: str, scope: Mapping[str, Any]) -> Any:
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     names = {"__name__": __name__, "tl": tl, "plus": tl.standard._sum_combine, **scope}
     exec(compile(source, name, "exec"), names)  # made of fixed templates and numbered names: no outside text
-    return names["kernel"]
+    return names["torchhw_kernel"]

@@ -130,7 +130,7 @@ def test_an_adam_step_is_one_kernel_and_allocates_nothing(cuda, drive):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         optimizer.step()
         torch.cuda.synchronize()
-    assert [each.name for each in profile.events() if each.device_type.name == "CUDA"] == ["kernel"]
+    assert [each.name for each in profile.events() if each.device_type.name == "CUDA"] == ["torchhw_kernel"]
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
 
 

@@ -10,20 +10,22 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from torchhw.optim.engine.cpu_step import GRAIN, run_over_range
+from torchhw.optim.engine.cpu_step import run_over_range
 from torchhw.optim.engine.nodes import Program
 from torchhw.optim.engine.numba_source import compile_update
 from torchhw.optim.engine.precision import Precision
 from torchhw.optim.engine.records import FIRST_ADDRESS, GRADIENT_ADDRESS, WORD_BYTES, RecordLayout
 from torchhw.optim.engine.table import Table
-from torchhw.runtime.intrinsics import ACCESS, prefetch, stack_words
+from torchhw.runtime.intrinsics import ACCESS, CACHE_LINE, prefetch, stack_words
 from torchhw.runtime.jit import helper, kernel, range_kernel
 
+_GRAIN = 16_384  # numbers for a thread: fewer than in a dense step, since scattered rows are slow to fetch
 _NONE = -1  # ends a chain; marks a free slot
 _ROWS_AHEAD = 8  # rows lie far apart, so their memory is asked for early
-_BYTES_AHEAD, _CACHE_LINE = 256, 64  # the processor follows a longer row by itself
+_BYTES_AHEAD = 256  # the processor follows a longer row by itself
 _PIECE = 512  # numbers of a repeated row that are summed at a time, on the stack
 # The words of a job: the addresses of the parameter's record and of three arrays, and a row's length.
 _RECORD, _ROWS, _FIRSTS, _NEXTS, _WIDTH = range(5)
@@ -52,7 +54,7 @@ class CpuRows:
         job = np.array(
             [self.record_address, rows.data_ptr(), links_address, links_address + firsts.nbytes, width]
         )
-        run_over_range(self.kernel, distinct, 1 + GRAIN // (4 * width), job.ctypes.data)
+        run_over_range(self.kernel, distinct, 1 + _GRAIN // width, job.ctypes.data)
 
 
 @kernel
@@ -87,7 +89,7 @@ def _rows_kernel(program: Program, precision: Precision) -> Any:
     update, digest = compile_update(program, precision)
     words = RecordLayout.of(program).words
     load, store, _ = ACCESS[precision.working]
-    item_bytes = tuple(np.dtype(precision.stored(x).removeprefix("b")).itemsize for x in program.tensors)
+    item_bytes = tuple(getattr(torch, precision.stored(x)).itemsize for x in program.tensors)
 
     def point_at(own: int, record: int, element: int, value: int) -> None:
         """Make `own` the record of the tensors from `element` on, and of the gradient from `value` on."""
@@ -114,7 +116,7 @@ def _rows_kernel(program: Program, precision: Precision) -> Any:
             coming = _load_word(firsts, min(place + _ROWS_AHEAD, stop - 1))
             point_at(own, record, _load_word(rows, coming) * width, coming * width)
             for tensor in range(len(item_bytes)):
-                for offset in range(0, min(_BYTES_AHEAD, width * item_bytes[tensor]), _CACHE_LINE):
+                for offset in range(0, min(_BYTES_AHEAD, width * item_bytes[tensor]), CACHE_LINE):
                     prefetch(_load_word(own, FIRST_ADDRESS + tensor) + offset)
 
             entry = _load_word(firsts, place)

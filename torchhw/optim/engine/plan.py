@@ -125,9 +125,8 @@ def sharding_of(param: Any) -> tuple[Any, tuple[int, ...]] | None:
 def _flat(program: Program, params: list[Tensor], gradients: list[Any], state: State) -> list[Any]:
     tensors = params + gradients
     if program.state_keys:
-        states = [state[param] for param in params]
-        for key in program.state_keys:
-            tensors += [own.get(key) for own in states]
+        states = list(map(state.__getitem__, params))
+        tensors += [own.get(key) for key in program.state_keys for own in states]
     return tensors
 
 

@@ -16,7 +16,6 @@ from torchhw.optim.options import require_honoured
 from torchhw.optim.state import State, follow_with_average
 from torchhw.optim.whole_update import AVERAGE, GRADIENT_NORM
 from torchhw.runtime.torch_private import (
-    outside_compiled_graphs,
     with_function_overrides,
     without_function_overrides,
 )
@@ -32,6 +31,7 @@ class Stepper:
         self.plans: dict[int, Plan] = {}
         self.grad_norm: Tensor | None = None
         self._refusal = ""
+        self._rule_takes_ema = "ema" in recorder.signature.hyperparameters
 
     @contextmanager
     def refusing(self, reason: str) -> Iterator[None]:
@@ -44,36 +44,32 @@ class Stepper:
 
     def averaging(self, groups: list[Group]) -> list[Group]:
         """The groups that keep an average of their weights."""
-        if "ema" in self.recorder.signature.hyperparameters:
-            return []
-        return [group for group in groups if group["ema"] is not None]
+        return [] if self._rule_takes_ema else [group for group in groups if group["ema"] is not None]
 
     def step(self, groups: list[Group], state: State) -> None:
         if self._refusal:
             raise InputError(self._refusal)
         with without_function_overrides():  # they would run in Python for every tensor that is looked at
-            averaging = self.averaging(groups)
-            overrides: dict[str, Any] = (
-                {"ema": 0.0} if averaging and _has_no_average(averaging, state) else {}
-            )
-            jobs = [job for index, group in enumerate(groups) if (job := self._prepare(index, group, state))]
-
+            overrides: dict[str, Any] = {}
+            if (averaging := self.averaging(groups)) and _has_no_average(averaging, state):
+                overrides["ema"] = 0.0
+            jobs, clips = [], False
+            for index, group in enumerate(groups):
+                if job := self._prepare(index, group, state):
+                    jobs.append(job)
+                    clips |= job[1].extras.clips
             self.grad_norm = None
-            for _, plan, _ in jobs:
-                if plan.extras.clips:
-                    norm = gradient_norm(batch for _, _, work in jobs for batch in work)
-                    self.grad_norm = overrides[GRADIENT_NORM] = norm
-                    break
+            if clips:
+                all_work = [batch for _, _, work in jobs for batch in work]
+                self.grad_norm = overrides[GRADIENT_NORM] = gradient_norm(all_work)
+
             for group, plan, work in jobs:
-                settings = group | overrides if overrides else group
                 for batch, tensors in work:
-                    batch.step(tensors, settings)
+                    batch.step(tensors, group | overrides if overrides else group)
                 increment_version(plan.params)
             for group in averaging:
                 unvisited = [x for x in group["params"] if x.grad is None or x.grad.layout != torch.strided]
                 follow_with_average(dict.fromkeys(unvisited), state, (group | overrides)["ema"])
-
-    step_outside_graph = outside_compiled_graphs(step)
 
     def _prepare(self, index: int, group: Group, state: State) -> tuple[Group, Plan, Work] | None:
         params = group["params"]

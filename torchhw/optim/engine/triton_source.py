@@ -125,7 +125,7 @@ def _whole_or_masked(
 
 
 def _kernel(arguments: dict[str, str], lines: list[str]) -> KernelSource:
-    text = "\n".join([f"def kernel({', '.join(arguments)}):", *_indented(lines), ""])
+    text = "\n".join([f"def torchhw_kernel({', '.join(arguments)}):", *_indented(lines), ""])
     return KernelSource(text, tuple(arguments.items()))
 
 

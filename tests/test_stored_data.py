@@ -3,8 +3,11 @@
 from pathlib import Path
 
 import pytest
+import torch
+from torch.testing import assert_close
 
 from torchhw.lm import LanguageModel
+from torchhw.optim import OPTIMIZERS
 from torchhw.regression import Regressor
 
 STORED = Path(__file__).with_name("stored")
@@ -21,3 +24,20 @@ def test_version_1_regression():
     model = Regressor.load(STORED / "regression-1.safetensors")
     assert model.coefficients_ == pytest.approx({"1": 1, "x": 2, "x^2": 3})
     assert model.predict([10]) == pytest.approx([321])
+
+
+def resumed(kind, saved, **options):
+    """One more step from a stored checkpoint, on the gradient x² that its first steps had."""
+    params = [param.clone() for param in saved["before"]]
+    optimizer = kind([{"params": params[:2]}, {"params": params[2:]}], lr=1.0, **options)
+    optimizer.load_state_dict(saved["optimizer"])
+    for param in params:
+        param.grad = param * param
+    optimizer.step()
+    return optimizer, params
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_the_first_optimizer_checkpoints(name):
+    saved = torch.load(STORED / "optimizers-1.pt", weights_only=True)[name]
+    assert_close(resumed(OPTIMIZERS[name], saved)[1], saved["after"], rtol=1e-7, atol=0)

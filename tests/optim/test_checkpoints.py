@@ -1,0 +1,136 @@
+"""Checkpoints: our own, torch's here, ours in torch, and those of other rules."""
+
+import copy
+import io
+import pickle
+from functools import partial
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from torchhw import InputError, optim
+from torchhw.optim import GD, AdaGrad, Adam, AdamW, Lion, Momentum, RMSProp
+
+exactly = partial(assert_close, rtol=0, atol=0)
+ones = partial(torch.ones, dtype=torch.float64)
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64)
+NOT_TORCHS = (AdaGrad, RMSProp, Lion)
+
+
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def test_resuming_is_bit_for_bit(ours, drive):
+    named = [(f"p{place}", ones(3, 67, dtype=dtype)) for place, dtype in enumerate(DTYPES)]
+    first = ours(named, lr=0.01, weight_decay=0.1, max_grad_norm=1e6, ema=0.5)
+    params = drive(first, steps=2)
+    second = ours([param.T.contiguous().T for param in params], lr=1.0)  # in another layout
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert second.param_groups[0]["param_names"][0] == "p0"
+    copies = [copy.deepcopy(first), pickle.loads(pickle.dumps(first))]
+    expected = drive(first, steps=2, seed=1)
+    for optimizer in (second, *copies):
+        exactly(drive(optimizer, steps=2, seed=1), expected)
+        exactly(optimizer.state_dict()["state"], first.state_dict()["state"])
+
+
+def test_loaded_state_is_a_copy(backend, drive):
+    first, second = (Adam([ones(2, dtype=torch.float16)], backend=backend) for _ in range(2))
+    drive(first)
+    before = copy.deepcopy(first.state_dict()["state"])
+    second.load_state_dict(first.state_dict())
+    exactly(second.state_dict()["state"], before)
+    drive(second)
+    exactly(first.state_dict()["state"], before)
+
+
+def test_a_wrong_checkpoint_changes_nothing(drive):
+    small, large = Adam([ones(2)], lr=0.5), Adam([ones(5)])
+    drive(small), drive(large)
+    before = copy.deepcopy(large.state_dict())
+    with pytest.raises(InputError, match=r"shape \(2,\).*\(5,\)"):
+        large.load_state_dict(small.state_dict())
+    exactly(large.state_dict(), before)
+
+
+def test_taking_over_from_torch(kind, ours, peer, drive):
+    if kind in NOT_TORCHS:
+        pytest.skip("torch has no such rule")
+    theirs = peer([ones(5)], lr=0.1, weight_decay=0.01)
+    mine = ours([drive(theirs)[0].clone()], lr=1.0)
+    mine.load_state_dict(through_a_file(theirs.state_dict()))
+    assert_close(drive(mine, seed=1), drive(theirs, seed=1))
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_handing_over_to_torch(kind, make, peer, drive, foreach):
+    if kind in NOT_TORCHS:
+        pytest.skip("torch has no such rule")
+    mine = make([ones(5)], lr=0.1, weight_decay=0.01)
+    theirs = peer([drive(mine)[0].clone()], lr=1.0)
+    theirs.load_state_dict(through_a_file(mine.state_dict()))
+    theirs.param_groups[0]["foreach"] = foreach
+    assert_close(drive(theirs, seed=1), drive(mine, seed=1))
+
+
+THEIRS = {
+    name: getattr(torch.optim, name)
+    for name in ("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam")
+} | {
+    "RMSprop": torch.optim.RMSprop,
+    "Rprop": torch.optim.Rprop,
+    "SGD": torch.optim.SGD,
+    "momentum": partial(torch.optim.SGD, momentum=0.9),
+    "nesterov": partial(torch.optim.SGD, momentum=0.9, nesterov=True),
+    "Lion": Lion,
+}
+ACCEPTED = {
+    "GD": {"SGD"},
+    "Momentum": {"SGD", "momentum"},
+    "SGD": {"SGD", "momentum", "nesterov"},
+    "AdaGrad": set(),
+    "RMSProp": set(),
+    "Adam": {"Adam", "AdamW"},  # as in torch, it takes over the decoupled decay
+    **{name: {name} for name in ("AdamW", "NAdam", "RAdam", "Adamax", "Adadelta", "Lion")},
+}
+
+
+@pytest.mark.parametrize("name", ACCEPTED)
+def test_every_other_rules_checkpoint_is_refused(name, drive):
+    accepted = set()
+    for other, make in THEIRS.items():
+        theirs = make([ones(2)], lr=0.1, **({} if other == "Rprop" else {"weight_decay": 0.1}))
+        drive(theirs, steps=1)
+        try:
+            getattr(optim, name)([ones(2)], lr=0.1).load_state_dict(theirs.state_dict())
+        except InputError:
+            continue
+        accepted.add(other)
+    assert accepted == ACCEPTED[name]
+
+
+@pytest.mark.parametrize("absent", ["maximize", "weight_decay", "decoupled_weight_decay", "ema"])
+def test_an_older_checkpoint_steps(absent, drive):
+    first, second = AdamW([ones(2)]), AdamW([ones(2)])
+    saved = first.state_dict()
+    del saved["param_groups"][0][absent]
+    second.load_state_dict(saved)
+    exactly(drive(second), drive(first))
+
+
+def test_clipping_and_the_average_can_be_added_on_resuming(drive):
+    for earlier in (torch.optim.SGD([ones(2)], lr=0.1), GD([ones(2)], lr=0.1)):
+        optimizer = GD([x := ones(2)], lr=1.0, max_grad_norm=1e-3, ema=0.5)
+        optimizer.load_state_dict(earlier.state_dict())
+        drive(optimizer, steps=1)
+        assert (optimizer.state[x]["ema_average"] - 1).norm() == pytest.approx(1e-4, rel=1e-4)
+
+
+def test_a_state_that_is_missing_is_refused(drive):
+    first = Momentum([ones(2)], lr=0.1)
+    saved = first.state_dict() | {"state": {0: {"step": torch.tensor(3.0)}}}
+    with pytest.raises(InputError, match="momentum_buffer"):
+        first.load_state_dict(saved)

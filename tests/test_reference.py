@@ -1,0 +1,93 @@
+"""`help()` teaches: every public name explains its arguments, and has an example that runs."""
+
+import doctest
+import inspect
+import pkgutil
+import re
+from functools import cached_property
+from importlib import import_module
+
+import pytest
+
+import torchhw
+
+PUBLIC_MODULES = [
+    "torchhw",
+    "torchhw.devices",
+    "torchhw.landscape",
+    "torchhw.lm",
+    "torchhw.lm.sources",
+    "torchhw.optim",
+    "torchhw.regression",
+    "torchhw.report",
+    "torchhw.report.devices_plot",
+    "torchhw.report.fit_plot",
+    "torchhw.report.sweep_plot",
+    "torchhw.report.trace_plot",
+]
+ALL_MODULES = [
+    module.name
+    for module in pkgutil.walk_packages(torchhw.__path__, "torchhw.")
+    if "__main__" not in module.name
+]
+
+
+def public_objects():
+    """Each exported class and function, and the public methods and properties that we wrote for it."""
+    for module in map(import_module, PUBLIC_MODULES):
+        for name in module.__all__:
+            value = getattr(module, name)
+            if inspect.isclass(value) or inspect.isfunction(value):
+                yield f"{module.__name__}.{name}", value
+            if inspect.isclass(value):
+                for member, raw in vars(value).items():
+                    kinds = (classmethod, staticmethod, property, cached_property)
+                    is_public = not member.startswith("_") and member != "rule"  # its class explains a rule
+                    if is_public and (inspect.isfunction(raw) or isinstance(raw, kinds)):
+                        yield f"{module.__name__}.{name}.{member}", getattr(value, member)
+
+
+PUBLIC = dict(public_objects())
+EXPORTED = [name for name in PUBLIC if name.rpartition(".")[0] in PUBLIC_MODULES]
+
+
+def arguments(value):
+    is_error = inspect.isclass(value) and issubclass(value, Exception)
+    if is_error or not callable(value):
+        return []
+    return [each for each in inspect.signature(value).parameters.values() if each.name != "self"]
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_each_argument_is_explained(name):
+    text = PUBLIC[name].__doc__ or ""
+    assert text.strip()
+    explained = re.findall(r"^\s+([\w*, ]+):", text, re.MULTILINE)
+    listed = set(re.findall(r"\w+", " ".join(explained)))
+    assert [each.name for each in arguments(PUBLIC[name]) if each.name not in listed] == []
+
+
+@pytest.mark.parametrize("name", EXPORTED)
+def test_each_class_and_function_has_an_example(name):
+    assert doctest.DocTestParser().get_examples(PUBLIC[name].__doc__ or "")
+
+
+def test_signatures_show_their_options():
+    """Only a rule's own hyperparameters, and scikit-learn's `set_params`, cannot be listed beforehand."""
+    hidden = {name for name in PUBLIC for each in arguments(PUBLIC[name]) if each.kind is each.VAR_KEYWORD}
+    assert hidden == {
+        "torchhw.landscape.sweep",
+        "torchhw.landscape.trace",
+        "torchhw.optim.RuleOptimizer",
+        "torchhw.regression.Regressor.set_params",
+    }
+
+
+@pytest.mark.parametrize("module", ALL_MODULES)
+def test_examples_run(module):
+    """Each example starts from nothing, so it must import what it uses."""
+    report = []
+    runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    for test in doctest.DocTestFinder().find(import_module(module), globs={}):
+        runner.run(test, out=report.append)
+    assert not report, "".join(report)
