@@ -1,6 +1,7 @@
 """Imports point one way: those inside functions and under TYPE_CHECKING too."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
@@ -80,3 +81,11 @@ def test_only_the_command_line_prints():
     for module, path in FILES.items():
         names = {node.id for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.Name)}
         assert part_of(module) == "cli" or "print" not in names, module
+
+
+def test_private_interfaces_stay_in_one_module_for_each_library():
+    private = re.compile(
+        r"\b(torch|numba|triton|tl)(\.\w+)*\._(?!_)|from torch\b\S* import .*\b_|numba\.core"
+    )
+    users = {path.name for path in ROOT.rglob("*.py") if private.search(path.read_text(encoding="utf-8"))}
+    assert users == {"torch_private.py", "numba_private.py", "triton_private.py"}

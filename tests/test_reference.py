@@ -79,6 +79,7 @@ def test_signatures_show_their_options():
         "torchhw.landscape.sweep",
         "torchhw.landscape.trace",
         "torchhw.optim.RuleOptimizer",
+        "torchhw.optim.RuleOptimizer.effective_lr",
         "torchhw.regression.Regressor.set_params",
     }
 

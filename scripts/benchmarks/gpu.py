@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 
@@ -24,20 +25,30 @@ LAYER: Shapes = [(3840, 1280), (3840,), (1280, 1280), (1280,), (5120, 1280), (51
 LARGEST: Shapes = [(52_000, 1280), *[*LAYER, *[(1280,)] * 4] * 22]  # a transformer's 500 million
 # How many times a step reads or writes as many bytes as the parameters have.
 PASSES = {optim.GD: 3, optim.Momentum: 5, optim.AdaGrad: 5, optim.RMSProp: 5, optim.Adam: 7}
+QUEUED = 10
 ADAMW = {optim.AdamW: torch.optim.AdamW}
 
 
 def bandwidths() -> Iterator[Row]:
-    """A step's bytes over its whole time, the host's included, beside one large copy's."""
+    """Queued steps keep the GPU busy, as in training. A step alone leaves it idle while the host prepares."""
     params = parameters(LARGEST, "cuda")
     source = torch.randn(sum(param.numel() for param in params), device="cuda")
-    target = torch.empty_like(source)
+    copy = partial(torch.empty_like(source).copy_, source)
     for kind, passes in PASSES.items():
-        runs = {"step": kind(params, lr=1e-3).step, "copy": lambda: target.copy_(source)}
+        step = kind(params, lr=1e-3).step
+        runs = {"queued": partial(queue, step), "copy": partial(queue, copy), "alone": step}
         times = race({name: finished(run, "cuda") for name, run in runs.items()}, rounds=9)
-        ours, copy = passes * source.nbytes / times["step"], 2 * source.nbytes / times["copy"]
-        note = f"{ours / 1e12:.2f} TB/s: {ours / copy:.0%} of a copy's {copy / 1e12:.2f}"
-        yield Row(f"{kind.__name__}, {passes} passes", times["step"], note=note)
+        copy_rate = 2 * source.nbytes * QUEUED / times["copy"]
+        queued, alone = (passes * source.nbytes / each for each in (times["queued"] / QUEUED, times["alone"]))
+        note = (
+            f"{queued / copy_rate:.0%} of a copy's {copy_rate / 1e12:.2f} TB/s; alone {alone / copy_rate:.0%}"
+        )
+        yield Row(f"{kind.__name__}, {passes} passes", times["queued"] / QUEUED, note=note)
+
+
+def queue(run: Step) -> None:
+    for _ in range(QUEUED):
+        run()
 
 
 def with_moving_gradients(make: Maker, shapes: Shapes, **options: bool) -> Step:
@@ -98,7 +109,7 @@ def main(text: str | None = None) -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     models = MODELS | {"500 million": LARGEST}
     print_table("One optimizer step, float32", rows(PEERS, models, "cuda"), mean=True)
-    print_table("Bandwidth at 500 million parameters", bandwidths())
+    print_table("Bandwidth at 500 million parameters, ten steps queued", bandwidths())
     print_table("Other steps", other_steps())
     print_table("Whole iterations: forward, backward and step", iterations("cuda"))
     with tempfile.TemporaryDirectory() as folder:

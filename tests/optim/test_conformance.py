@@ -127,6 +127,15 @@ def test_a_resized_parameter_is_an_error_not_a_stray_write(backend, drive):
     assert drive(optimizer, 1)[0].sub(1).abs().max().item() == pytest.approx(1e-3)
 
 
+@pytest.mark.parametrize("gradient", [torch.Tensor.clone, torch.Tensor.to_sparse])
+def test_a_gradient_left_from_another_shape_is_an_error(gradient):
+    x = ones(2)
+    x.grad = gradient(x)
+    x.data = ones(5000)
+    with pytest.raises(InputError, match=r"\(5000,\) has a gradient of shape \(2,\)"):
+        GD([x], lr=0.1).step()
+
+
 def test_freed_storage_is_an_error(drive):
     optimizer = GD([x := ones(8)], lr=0.1)
     drive(optimizer)

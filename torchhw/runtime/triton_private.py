@@ -17,7 +17,7 @@ from triton.compiler import ASTSource
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-Launch = Callable[..., Any]  # takes the kernel's arguments, and `stream=`
+Launch = Callable[..., Any]  # takes a stream, then the kernel's arguments
 Helpers = Mapping[str, Callable[..., Any]]
 
 
@@ -27,25 +27,32 @@ def gpu_target() -> GPUTarget | None:
 
 
 def compiled(source: str, helpers: Helpers, types: Mapping[str, str], target: GPUTarget, warps: int) -> Any:
-    """`torchhw_kernel` in `source`, compiled. Index the result by a grid to get a `Launch`."""
+    """`torchhw_kernel` in `source`, compiled. That needs no GPU."""
     function = _define(source, {name: JITFunction(helper) for name, helper in helpers.items()})
     # Like the CPU's kernel, it rounds after every operation and keeps subnormal numbers.
     options = {"num_warps": warps, "enable_fp_fusion": False, "enable_reflect_ftz": False}
     return triton.compile(ASTSource(JITFunction(function), dict(types)), target, options)
 
 
-class Interpreted:
-    """`torchhw_kernel` in `source`, run by numpy on CPU memory. Indexing by a grid gives a `Launch`."""
+def interpreted(source: str, helpers: Helpers) -> Any:
+    """`torchhw_kernel` in `source`, to be run by numpy on CPU memory."""
+    return InterpretedFunction(_define(source, helpers))
 
-    def __init__(self, source: str, helpers: Helpers) -> None:
-        self.function = InterpretedFunction(_define(source, helpers))
 
-    def __getitem__(self, grid: tuple[int, int, int]) -> Launch:
-        def launch(*arguments: Any, stream: int) -> None:
-            with np.errstate(all="ignore"):
-                self.function[grid](*arguments)
+def launcher(kernel: Any, programs: int) -> Launch:
+    """A function that runs so many programs of a kernel. A compiled one is loaded on the current GPU."""
 
-        return launch
+    def interpret(stream: int, *arguments: Any) -> None:
+        with np.errstate(all="ignore"):
+            kernel[(programs,)](*arguments)
+
+    if isinstance(kernel, InterpretedFunction):
+        return interpret
+    run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
+    # As `kernel[grid]` does, less the hooks for Triton's own profiler, which cost microseconds when idle.
+    return lambda stream, *arguments: run(
+        programs, 1, 1, stream, function, metadata, None, None, None, *arguments
+    )
 
 
 def _define(source: str, scope: Mapping[str, Any]) -> Any:

@@ -66,8 +66,8 @@ def test_alignment_is_promised_only_where_it_holds(monkeypatch, misaligned):
     )
     listening = type("Listening", (), {"__getattr__": lambda _, name: getattr(tl, name)})()
     listening.multiple_of = promise
-    monkeypatch.setitem(kernel.function.fn.__globals__, "language", tl)  # the interpreter looks for it
-    monkeypatch.setitem(kernel.function.fn.__globals__, "tl", listening)
+    monkeypatch.setitem(kernel.fn.__globals__, "language", tl)  # the interpreter looks for it
+    monkeypatch.setitem(kernel.fn.__globals__, "tl", listening)
     optimizer.step()
     assert promised == ([] if misaligned else [0] * 7)  # Adam's four loads and three stores
 

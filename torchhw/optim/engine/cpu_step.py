@@ -34,7 +34,7 @@ class CpuStep:
     """Steps dense CPU parameters of one dtype, whose gradients and states share their layout."""
 
     def __init__(self, program: Program, params: Sequence[Tensor], precision: Precision) -> None:
-        self.program, self.precision, self.count = program, precision, len(params)
+        self.program, self.precision = program, precision
         self.table = Table(program, params)
         self.table_address = self.table.records.ctypes.data
         self.kernel = _update_kernel(program, precision)
@@ -46,7 +46,7 @@ class CpuStep:
 
     def squared_norm(self, tensors: list[Tensor]) -> Tensor:
         """Summed in chunks of a fixed size, so that the number of threads does not change the rounding."""
-        self.table.locate(tensors[: 2 * self.count])
+        self.table.locate(tensors)
         sums = np.empty(-(-self.table.end // _CHUNK))
         job = np.array([self.table_address, self.table.records.strides[0], self.table.end, sums.ctypes.data])
         run_over_range(_squares_kernel(self.precision.gradient), len(sums), GRAIN // _CHUNK, job.ctypes.data)

@@ -3,7 +3,8 @@
 On CPU tensors the same kernel runs under Triton's interpreter, slowly, for testing.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cache, cached_property
 from typing import Any
 
@@ -21,6 +22,7 @@ from torchhw.runtime import triton_private
 from torchhw.runtime.torch_private import current_stream
 from torchhw.runtime.triton_private import Launch
 
+Writer = Callable[[Program, Precision], KernelSource]
 _MOST_INLINE_BYTES = 64_000  # CUDA puts a copy of up to 64 KB into the stream itself, which is quickest
 
 
@@ -34,13 +36,13 @@ class GpuStep:
         self.table = Table(program, params, alignment=BLOCK)
         self.first_factors = self.table.records[0, self.table.layout.first_factor :]
         self.blocks = self.table.end // BLOCK
-        self.launch_step = _kernel(step_source, program, precision, self.device)[self.blocks, 1, 1]
+        self.launch_step = self._launcher(step_source)
         self.host_table = torch.from_numpy(self.table.records)
         self.stream: int | None = None  # on which the device's table and owners were made
 
     @cached_property
     def launch_squares(self) -> Launch:
-        return _kernel(squares_source, self.program, self.precision, self.device)[self.blocks, 1, 1]  # type: ignore[no-any-return]
+        return self._launcher(squares_source)
 
     def step(self, tensors: list[Tensor], settings: Mapping[str, Any]) -> None:
         moved = self.table.locate(tensors)
@@ -55,6 +57,12 @@ class GpuStep:
         self._launch(self.launch_squares, [sums], send_table=self.table.locate(tensors))
         return sums.sum()
 
+    def _launcher(self, write: Writer) -> Launch:
+        with nullcontext() if self.gpu is None else torch.cuda.device(self.gpu):
+            return triton_private.launcher(
+                _kernel(write, self.program, self.precision, self.device), self.blocks
+            )
+
     def _launch(self, launch: Launch, arguments: list[Any], send_table: bool) -> None:
         if self.gpu is not None and self.gpu != torch.accelerator.current_device_index():
             with torch.cuda.device(self.gpu):
@@ -65,7 +73,7 @@ class GpuStep:
         elif send_table:
             _send(self.host_table, self.device_table)
         if self.blocks:
-            launch(*self.table_arguments, *arguments, stream=stream)
+            launch(stream, *self.table_arguments, *arguments)
 
     def _move_to(self, stream: int) -> None:
         """torch reuses freed memory in the order of one stream, so each stream gets copies of its own."""
@@ -90,14 +98,11 @@ def _send(source: Tensor, target: Tensor) -> Tensor:
 
 
 @cache
-def _kernel(write: Any, program: Program, precision: Precision, device: torch.device) -> Any:
-    source: KernelSource = write(program, precision)
+def _kernel(write: Writer, program: Program, precision: Precision, device: torch.device) -> Any:
+    source = write(program, precision)
     if device.type == "cpu":
-        return triton_private.Interpreted(source.text, FUNCTIONS)
-    with torch.cuda.device(device):
-        kernel = compile_kernel(source, triton_private.gpu_target())
-        kernel[1, 1, 1]  # loads it, which has to happen on its own GPU
-    return kernel
+        return triton_private.interpreted(source.text, FUNCTIONS)
+    return compile_kernel(source, triton_private.gpu_target())
 
 
 def compile_kernel(source: KernelSource, target: Any) -> Any:

@@ -84,7 +84,11 @@ class Plan:
             gradient = param.grad
             assert gradient is not None
             program = self._program(rule, param)
-            conform(state[param], param, program)
+            if gradient.shape != param.shape:
+                shapes = tuple(param.shape), tuple(gradient.shape)
+                raise InputError("a parameter of shape {} has a gradient of shape {}".format(*shapes))
+            if program.state_keys:
+                conform(state[param], param, program)
             if gradient.layout != torch.strided:
                 self.batches.append((self._sparse_batch(rule, param, gradient, state, backend, lr), [place]))
                 continue

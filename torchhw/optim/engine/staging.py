@@ -44,7 +44,7 @@ def _local(tensor: Any, param: Any) -> Tensor:
 def _is_ready(tensor: Tensor, param: Tensor) -> bool:
     if tensor.shape != param.shape:
         raise RuntimeError(
-            f"a parameter of shape {tuple(param.shape)} has a gradient of shape {tuple(tensor.shape)}"
+            f"a shard of shape {tuple(param.shape)} has a partner of shape {tuple(tensor.shape)}"
         )
     if tensor.is_conj() or tensor.is_neg() or is_lazily_zero(tensor):
         return False

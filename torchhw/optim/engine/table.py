@@ -1,7 +1,7 @@
 """Keeping a table of records up to date, step by step. The CPU's kernel and the GPU's both read one."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ from torchhw.optim.engine.precision import real_size
 from torchhw.optim.engine.records import FIRST_ADDRESS, SIZE, START, RecordLayout
 from torchhw.runtime.jit import kernel
 
-_UNMOVED, _MOVED, _FREED = 0, 1, 2
 _address = Tensor.data_ptr
 
 
@@ -30,6 +29,7 @@ class Table:
         self.records[:-1, SIZE] = sizes
         self.records[1:, START] = np.cumsum(-(-sizes // alignment) * alignment)
         self.end = int(self.records[-1, START])
+        self._addresses: list[int] = []  # those in the records
         self._advance_all = _advance_kernel(program)
 
     def locate(self, tensors: Sequence[Tensor]) -> bool:
@@ -37,31 +37,30 @@ class Table:
 
         They are read afresh each step: gradients move, and any tensor's `.data` may have been replaced.
         """
-        outcome = _locate(self.records, np.fromiter(map(_address, tensors), np.int64, len(tensors)))
-        if outcome == _FREED:
+        addresses = list(map(_address, tensors))
+        if addresses == self._addresses:
+            return False
+        if not _write_addresses(self.records, np.fromiter(addresses, np.int64, len(addresses))):
+            self._addresses = []
             raise RuntimeError("a parameter, gradient or state has no storage: it was freed")
-        return outcome == _MOVED
+        self._addresses = addresses
+        return True
 
     def advance(self, numbers: tuple[float, ...]) -> bool:
         """Update the tallies and the factors, and tell whether all records have the same factors."""
         return self._advance_all(self.records, numbers)
 
 
-def _locate(records: np.ndarray, addresses: np.ndarray) -> int:
+@partial(kernel, allocates=False)
+def _write_addresses(records: np.ndarray, addresses: np.ndarray) -> bool:
+    """Returns whether every tensor that has elements has memory too."""
     count = len(records) - 1
-    outcome = _UNMOVED
     for row in range(len(addresses) // count):
         for param in range(count):
-            address = addresses[row * count + param]
+            records[param, FIRST_ADDRESS + row] = address = addresses[row * count + param]
             if address == 0 and records[param, SIZE] > 0:
-                return _FREED
-            if address != records[param, FIRST_ADDRESS + row]:
-                records[param, FIRST_ADDRESS + row] = address
-                outcome = _MOVED
-    return outcome
-
-
-_locate = kernel(_locate, allocates=False)
+                return False
+    return True
 
 
 @cache
