@@ -63,6 +63,8 @@ def embedding_step(make: Maker, lookups: int) -> Step:
         table.grad = gradients[0]
         optimizer.step()
 
+    for _ in gradients:  # the first touch of each page of the state is no part of a step's cost
+        step()
     return step
 
 
@@ -131,10 +133,11 @@ def iterations(device: str) -> Iterator[Row]:
             {"ours": iteration(build, ours, device), peer: iteration(build, theirs, device)}, rounds=31
         )
         saved = 1 - times["ours"] / times[peer]
-        yield Row(job, times["ours"], peer, times[peer], f"{saved:.0%} of the iteration saved")
+        yield Row(job, times["ours"], peer, times[peer], f"{round(100 * saved)}% of the iteration saved")
 
 
 def main() -> None:
+    torch.sparse.check_sparse_tensor_invariants.disable()  # the default, which otherwise warns
     medium = [whole_update("25 million", MEDIUM, "cpu")]
     print_table(
         "The whole update, and the rest of the family", [*medium, *rows(FAMILY, {"25 million": MEDIUM})]

@@ -67,11 +67,20 @@ class ReplayedRule:
         in_use = {name: node for name, node in Recorder(kind).states.items() if node in self._kept}
         self._states, self.state_names = list(in_use.values()), list(in_use)
         self._rate = effective_rate(self.program)
-        self._rate_nodes = [x for x in in_order(filter(None, [self._rate])) if x not in self.program.nodes]
+
+        # What depends on the hyperparameters alone is worked out once, not in every step.
+        needed = in_order(filter(None, [*self.program.nodes, self._rate]))
+        changing = {G, *self._kept}
+        for node in needed:
+            if not changing.isdisjoint(node.operands):
+                changing.add(node)
+        self._fixed = replay((node for node in needed if node not in changing), {}, self.settings)
+        self._step_nodes = [node for node in self.program.nodes if node in changing and node.operands]
+        self._rate_nodes = [node for node in needed if node in changing and node not in self.program.nodes]
 
     def step(self, x: Tensor, g: Tensor) -> Tensor:
         """The new x."""
-        self._values = replay(self.program.nodes, self._kept | {X: x, G: g}, self.settings)
+        self._values = replay(self._step_nodes, {**self._fixed, **self._kept, X: x, G: g}, self.settings)
         self._kept = {old: self._values[new] for old, new in self.program.updates}
         self.taken += 1
         return self._kept[X]  # type: ignore[no-any-return]
@@ -86,7 +95,8 @@ class ReplayedRule:
         if self.kind.effective_lr is not RuleOptimizer.effective_lr:
             rate = self.kind.effective_lr(*self.states(x), k=self.taken, **self.settings)
         if rate is None and self._rate:
-            rate = replay(self._rate_nodes, self._values, self.settings)[self._rate]
+            values = replay(self._rate_nodes, self._values, {}) if self._rate_nodes else self._values
+            rate = values[self._rate]
         return (x - self._kept[X]) / g if rate is None else _spread(rate, x)
 
     def shown_settings(self) -> dict[str, Any]:
@@ -97,7 +107,9 @@ class ReplayedRule:
 
 
 def _spread(value: Tensor | float, like: Tensor) -> Tensor:
-    return value.expand_as(like) if isinstance(value, Tensor) else torch.full_like(like, value)
+    if not isinstance(value, Tensor):
+        return torch.full_like(like, value)
+    return value if value.shape == like.shape else value.expand_as(like)
 
 
 def hyperparameters_of(kind: type[RuleOptimizer]) -> tuple[str, ...]:
