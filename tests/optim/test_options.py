@@ -111,3 +111,17 @@ def test_regression_clips_and_refuses_an_average_that_it_would_not_use():
     assert fit.weights == pytest.approx([0.8, 0.6])  # the gradient is -(400, 300)
     with pytest.raises(InputError, match="ema"):
         bgd([0, 1], [1, 3], lr=0.1, epochs=1, optimizer_options={"ema": 0.9})
+
+
+@pytest.mark.parametrize(("name", "value"), [("max_grad_norm", 0), ("ema", 5)])
+def test_a_shared_option_that_is_turned_on_later_is_checked(name, value, drive):
+    optimizer = GD([one()], lr=0.1)
+    drive(optimizer)
+    optimizer.param_groups[0][name] = value
+    with pytest.raises(InputError, match=name):
+        drive(optimizer)
+
+
+def test_the_family_goes_by_name_too():
+    fit = bgd([0, 1], [100, 300], lr=0.5, epochs=1, init=[0, 0], optimizer="Lion")
+    assert fit.weights.tolist() == [0.5, 0.5]

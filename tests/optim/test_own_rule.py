@@ -93,6 +93,8 @@ def reads_the_old_name(x, g, m, *, lr):
         (reads_the_old_name, "in place"),
         (lambda x, g, *, lr: x - lr * ((g > 0) + (g > 1)), "adds two comparisons"),
         (lambda x, g, *, lr: x - lr * ((g > 0) * (x > 0) + (g > 1)), "adds two comparisons"),
+        (lambda x, g, *, lr: x - lr * (abs(g > 0) + (g > 1)), "adds two comparisons"),
+        (lambda x, g, *, lr: torch.add(x, g, alpha=-lr), "alpha by name"),
         (lambda x, g, *, k, lr: x - lr * g if k else x, "branches"),
     ],
 )

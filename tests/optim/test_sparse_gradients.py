@@ -38,6 +38,7 @@ def test_it_equals_the_dense_gradient(ours, options):
 FORMS = {
     "two sparse dimensions": lambda: (torch.randn(4, 5), torch.randn(4, 5).relu().to_sparse()),
     "a transposed parameter": lambda: (torch.randn(3, 6).T, rows_of([2, 2, 0], (6, 3), torch.float32)),
+    "no sparse dimension": lambda: (torch.randn(()), torch.randn(()).to_sparse()),
     "long rows": lambda: (torch.randn(3, 1300), rows_of([2, 2, 0], (3, 1300), torch.float32)),
     "bfloat16": lambda: (torch.randn(6, 3).bfloat16(), rows_of([2, 0], (6, 3), torch.bfloat16)),
     "complex": lambda: (torch.randn(6, 3).cfloat(), rows_of([2, 2, 0], (6, 3), torch.complex64)),

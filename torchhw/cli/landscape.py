@@ -21,7 +21,7 @@ Formula = Annotated[str, Argument(help="A formula, or bowl, rosenbrock, saddle o
 Start = Annotated[str | None, Option(help="A number for each variable, in alphabetical order, as 1,1.")]
 Optimizers = Annotated[
     list[str] | None,
-    Option("--optimizer", help="gd, momentum, adagrad, rmsprop or adam; repeat it for more."),
+    Option("--optimizer", help="gd, momentum, adagrad, rmsprop, adam, adamw, …; repeat it for more."),
 ]
 Eps = Annotated[float | None, Option(help="The eps of AdaGrad, RMSProp and Adam.")]
 

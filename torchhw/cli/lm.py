@@ -25,7 +25,7 @@ def compare(
     unit: Unit = "word",
     steps: Steps = 1000,
     lr: Annotated[float, Option(help="The step size.")] = 0.3,
-    optimizer: Annotated[str, Option(help="gd, momentum, adagrad, rmsprop or adam.")] = "adam",
+    optimizer: Annotated[str, Option(help="gd, momentum, adagrad, rmsprop, adam, adamw, …")] = "adam",
     batch_size: Annotated[
         int | None, Option(help="Train on random batches, not exactly on the counts.")
     ] = None,

@@ -124,9 +124,7 @@ class RuleOptimizer(Optimizer):
         options.require_honoured(group, own, cls.__name__)
         for name in own:
             options.require_numbers(name, group[name], cls.ranges.get(name))
-        for name, allowed in options.SHARED_RANGES.items():
-            if name not in own and group[name] is not SHARED_DEFAULTS[name]:
-                options.require_numbers(name, group[name], allowed)
+        options.require_shared_ranges(group, own)
 
     @staticmethod
     def effective_lr(*states: Tensor, **settings: Any) -> Tensor | float | None:

@@ -6,25 +6,29 @@ from typing import Any
 import torch
 
 from torchhw.errors import InputError, require_choice
+from torchhw.optim.adam_family import Adamax, AdamW, NAdam, RAdam
 from torchhw.optim.base import RuleOptimizer
 from torchhw.optim.engine.nodes import Program
 from torchhw.optim.engine.recording import Recorder, signature_of
+from torchhw.optim.family import SGD, Adadelta, Lion
 from torchhw.optim.optimizers import GD, AdaGrad, Adam, Momentum, RMSProp
 from torchhw.optim.whole_update import Extras, whole_update
 
 OPTIMIZERS: dict[str, type[RuleOptimizer]] = {
     kind.__name__.lower(): kind for kind in (GD, Momentum, AdaGrad, RMSProp, Adam)
 }
+_FAMILY = (SGD, AdamW, NAdam, RAdam, Adamax, Adadelta, Lion)
+_BY_NAME = OPTIMIZERS | {kind.__name__.lower(): kind for kind in _FAMILY}
 OptimizerLike = str | type[RuleOptimizer]
 
 
 def optimizer_class(optimizer: OptimizerLike) -> type[RuleOptimizer]:
-    """One of the five by name, in any letter case, or any subclass of `RuleOptimizer`."""
+    """One of ours by name, in any letter case, or any subclass of `RuleOptimizer`."""
     if isinstance(optimizer, type) and issubclass(optimizer, RuleOptimizer):
         return optimizer
     name = optimizer.lower() if isinstance(optimizer, str) else optimizer
-    require_choice("optimizer", name, OPTIMIZERS)
-    return OPTIMIZERS[name]
+    require_choice("optimizer", name, _BY_NAME)
+    return _BY_NAME[name]
 
 
 def settings_of(kind: type[RuleOptimizer], lr: float, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -87,6 +87,14 @@ def require_numbers(name: str, value: Any, allowed: Range | None) -> None:
             raise InputError(f"{name} must be {allowed.words}; got {value!r}")
 
 
+def require_shared_ranges(group: Mapping[str, Any], own: Collection[str]) -> None:
+    """Check the options that every optimizer has, unless the rule takes them as its own."""
+    for name, allowed in SHARED_RANGES.items():
+        is_off = group[name] is None and name != "weight_decay"
+        if name not in own and not is_off:
+            require_numbers(name, group[name], allowed)
+
+
 def foreign_options(group: Mapping[str, Any], own: Collection[str]) -> list[str]:
     """The options in a group that belong to another rule, and would change this one."""
     given = [name for name in group if name in RULE_OPTIONS and name not in own and group[name] is not None]

@@ -90,7 +90,7 @@ def apply(op: str, *values: object) -> Symbol:
     all_truths = all(x._is_truth if isinstance(x, Symbol) else isinstance(x, bool) for x in operands)
     if all_truths and op == "add" and node.level == Level.ELEMENT:
         raise RuleError("it adds two comparisons, which on tensors means 'or'; multiply one by 1.0 first")
-    stays_truth = all_truths and op in ("mul", "maximum", "minimum", "where")
+    stays_truth = all_truths and op in ("abs", "sign", "mul", "maximum", "minimum", "where")
     return Symbol(node, op in COMPARISONS or stays_truth)
 
 
@@ -119,7 +119,15 @@ def _function(name: str) -> Callable[..., Symbol]:
     if name not in OPERATIONS:
         known = ", ".join(sorted([*OPERATIONS, *_COMPOSITES]))
         raise RuleError(f"it uses {name!r}, which is not one of the elementwise operations: {known}")
-    return lambda *operands: apply(name, *operands)
+
+    def function(*operands: object, **named: object) -> Symbol:
+        if named:
+            raise RuleError(
+                f"it gives {name} the argument {', '.join(named)} by name; write out the arithmetic"
+            )
+        return apply(name, *operands)
+
+    return function
 
 
 def _in_place(op: str, target: Symbol, other: object) -> Symbol:

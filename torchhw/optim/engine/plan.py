@@ -48,7 +48,7 @@ class Plan:
         self.batches: list[tuple[AnyBatch, list[int] | None]] = []  # with its places; None for all
 
         foreign = TORCH_OPTIONS.intersection(group).difference(recorder.signature.hyperparameters)
-        switches = ("weight_decay", "maximize", "max_grad_norm", "lazy", *recording.branches, *foreign)
+        switches = ("weight_decay", "maximize", "lazy", *recording.branches, *foreign)
         self._switches = itemgetter(*switches)
         self._options = self._options_of(group)
         self._sort(recording.program, state, backend, group["lr"])
@@ -75,7 +75,8 @@ class Plan:
 
     def _options_of(self, group: Mapping[str, Any]) -> tuple[Any, ...]:
         """All about a group's options that the plan depends on."""
-        return len(group), type(group["lr"]), group["ema"] is None, *map(bool, self._switches(group))
+        types = type(group["lr"]), type(group["max_grad_norm"]), type(group["ema"])  # None's means "off"
+        return len(group), types, *map(bool, self._switches(group))
 
     def _sort(self, rule: Program, state: State, backend: str, lr: Any) -> None:
         places_by_kind: dict[_Kind, list[int]] = defaultdict(list)

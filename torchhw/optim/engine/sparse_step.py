@@ -66,15 +66,17 @@ class SparseBatch:
         # A row that comes twice is stepped twice with the same sum, and written twice with the same result.
         # Dropping repeats would wait for the device, to learn how many rows are left.
         sums, firsts = _summed(rows, values)
-        where = _unravelled(rows, param.shape[: param.dim() - values.dim() + 1])
+        sparse_shape = param.shape[: param.dim() - values.dim() + 1]
+        where = _unravelled(rows, sparse_shape)
         states, tallies = kept[: len(self.program.states)], kept[len(self.program.states) :]
-        x, *own_states = copies = [whole[where] for whole in (param, *states)]
+        wholes = [whole if sparse_shape else whole[None] for whole in (param, *states)]  # at least one row
+        x, *own_states = copies = [whole[where] for whole in wholes]
         own_tallies = [tally.clone() for tally in tallies] if self.all_rows else tallies  # count one step
         small = [x, sums.index_select(0, firsts), *own_states, *own_tallies]
         StagedBatch(self.program, small, 1, self.backend, self.lr).step(small, settings)
         if self.all_rows:
             self.all_rows.step([param, param, *kept], settings)
-        for whole, copy in zip((param, *states), copies):
+        for whole, copy in zip(wholes, copies):
             whole[where] = copy
 
 
@@ -86,14 +88,14 @@ def _at_zero_gradient(program: Program) -> Program:
 def _rows_and_values(gradient: Tensor, param: Tensor) -> tuple[Tensor, Tensor]:
     """Each entry's row, counted through all the sparse dimensions, and its values in the states' dtype."""
     indices, values = sparse_entries(gradient if gradient.is_sparse else gradient.to_sparse_coo())
-    rows = indices[0]
+    rows = indices[0] if len(indices) else indices.new_zeros(len(values))
     for size, index in zip(param.shape[1:], indices[1:] if len(indices) > 1 else ()):
         rows = rows * size + index
     return rows.contiguous(), values.to(state_dtype(param.dtype)).contiguous()
 
 
 def _unravelled(rows: Tensor, shape: torch.Size) -> tuple[Tensor, ...]:
-    if len(shape) == 1:
+    if len(shape) <= 1:
         return (rows,)
     return tuple(rows // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape))
 

@@ -12,7 +12,7 @@ from torchhw.errors import InputError
 from torchhw.optim.engine.norm import gradient_norm
 from torchhw.optim.engine.plan import Plan, Work
 from torchhw.optim.engine.recording import Recorder
-from torchhw.optim.options import require_honoured
+from torchhw.optim.options import require_honoured, require_shared_ranges
 from torchhw.optim.state import State, follow_with_average
 from torchhw.optim.whole_update import AVERAGE, GRADIENT_NORM
 from torchhw.runtime.torch_private import (
@@ -82,7 +82,9 @@ class Stepper:
             raise InputError("a step cannot be captured in a CUDA graph, which would freeze k and lr")
         plan = self.plans.get(index)
         if plan is None or not (work := plan.work(group, params, gradients, state)):
-            require_honoured(group, self.recorder.signature.hyperparameters, self.optimizer_name)
+            own = self.recorder.signature.hyperparameters
+            require_honoured(group, own, self.optimizer_name)  # an option may have been written since
+            require_shared_ranges(group, own)
             with with_function_overrides():  # through which symbols take part in torch's functions
                 plan = self.plans[index] = Plan(group, params, state, self.recorder, self.backend)
             work = plan.work(group, params, gradients, state)
