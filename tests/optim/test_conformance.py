@@ -161,6 +161,20 @@ def test_missed_steps_frozen_and_late_parameters(ours, peer):
     assert_close(*results)
 
 
+def test_look_alikes_that_take_turns_to_have_a_gradient(ours, peer):
+    results = []
+    for make in (ours, peer):
+        params = [ones(2), ones(2), ones(2)]
+        optimizer = make(params, lr=0.1)
+        for step in range(6):
+            for place, param in enumerate(params):
+                param.grad = None if place == step % 3 else ones(2) + place + step
+            optimizer.step()
+        results.append(params)
+    assert_close(*results)
+    assert all(param._version >= 4 for param in results[0])
+
+
 def test_parameters_that_share_memory_get_both_updates(backend):
     a = ones(300_000 if backend == "auto" else 3000)  # enough for threads, or for several blocks
     b = a.view(-1)

@@ -1,7 +1,7 @@
 """Sorting a group's parameters into batches, and knowing when they have to be sorted again."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from torchhw.optim.engine.staging import is_sharded, needs_staging
 from torchhw.optim.options import TORCH_OPTIONS
 from torchhw.optim.state import State, conform
 from torchhw.optim.whole_update import Extras, whole_update
+from torchhw.runtime.torch_private import layout_check
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 AnyBatch = Batch | StagedBatch | SparseBatch
@@ -34,32 +35,48 @@ class _Kind(NamedTuple):
     plain: bool
     staged: bool
     sharding: Hashable
-    turn: int  # among parameters that share memory: two in one batch would lose each other's updates
 
 
 class Plan:
     """The batches for those parameters of a group that have a gradient."""
 
     def __init__(
-        self, group: Mapping[str, Any], params: list[Tensor], state: State, recorder: Recorder, backend: str
+        self,
+        group: Mapping[str, Any],
+        params: list[Tensor],
+        state: State,
+        recorder: Recorder,
+        backend: str,
+        last: "Plan | None",
     ) -> None:
         recording = recorder.recording(group)
-        self.params, self.extras = list(params), Extras.of(group, recorder.signature.hyperparameters)
+        self.params, self.members = list(params), list(group["params"])
+        self.kinds: dict[Tensor, tuple[_Kind, tuple[str, ...], Callable[..., bool]]] = {}
+        if last and _same(self.members, last.members):
+            self.kinds = last.kinds
+        self.extras = Extras.of(group, recorder.signature.hyperparameters)
         self.batches: list[tuple[AnyBatch, list[int] | None]] = []  # with its places; None for all
 
         foreign = TORCH_OPTIONS.intersection(group).difference(recorder.signature.hyperparameters)
         switches = ("weight_decay", "maximize", "lazy", *recording.branches, *foreign)
         self._switches = itemgetter(*switches)
         self._options = self._options_of(group)
-        self._sort(recording.program, state, backend, group["lr"])
+        turns = _turns(self.members)
+        # Then any that look alike can take each other's places, as when other experts have a gradient.
+        self._interchangeable = len(turns) == len(self.members) and not any(turns.values())
+        self._interchangeable &= not any(map(is_sharded, self.members))
+        self._sort(recording.program, turns, state, backend, group["lr"])
 
     def work(
         self, group: Mapping[str, Any], params: list[Tensor], gradients: list[Tensor], state: State
     ) -> Work:
         """This step's work, or none if the plan no longer holds."""
-        same_params = len(params) == len(self.params) and all(map(is_, params, self.params))
-        if not same_params or self._options_of(group) != self._options:
+        if len(params) != len(self.params) or self._options_of(group) != self._options:
             return []
+        if not all(map(is_, params, self.params)):
+            if not (self._interchangeable and _same(group["params"], self.members)):
+                return []
+            self.params = list(params)
         work = []
         for batch, places in self.batches:
             if places is None:
@@ -78,35 +95,43 @@ class Plan:
         types = type(group["lr"]), type(group["max_grad_norm"]), type(group["ema"])  # None's means "off"
         return len(group), types, *map(bool, self._switches(group))
 
-    def _sort(self, rule: Program, state: State, backend: str, lr: Any) -> None:
-        places_by_kind: dict[_Kind, list[int]] = defaultdict(list)
-        for place, turn in _turns(self.params).items():
-            param = self.params[place]
-            gradient = param.grad
+    def _sort(self, rule: Program, turns: dict[Tensor, int], state: State, backend: str, lr: Any) -> None:
+        places_by_kind: dict[tuple[int, _Kind], list[int]] = defaultdict(list)
+        programs = {dtype: self._program(rule, dtype) for dtype in {param.dtype for param in self.params}}
+        for param, place in {param: place for place, param in enumerate(self.params)}.items():  # each once
+            gradient, program = param.grad, programs[param.dtype]
             assert gradient is not None
-            program = self._program(rule, param)
-            if gradient.shape != param.shape:
-                shapes = tuple(param.shape), tuple(gradient.shape)
-                raise InputError("a parameter of shape {} has a gradient of shape {}".format(*shapes))
-            if program.state_keys:
-                conform(state[param], param, program)
-            if gradient.layout != torch.strided:
+            if gradient.layout == torch.strided:
+                places_by_kind[turns[param], self._kind(param, gradient, program, state)].append(place)
+            else:
+                _ready(param, gradient, program, state)
                 self.batches.append((self._sparse_batch(rule, param, gradient, state, backend, lr), [place]))
-                continue
-            own = [param, gradient, *(state[param][node.name] for node in program.states)]
-            form = (all(map(is_plain, own)), needs_staging(own), sharding_of(param))
-            places_by_kind[_Kind(param.device, param.dtype, gradient.dtype, *form, turn)].append(place)
 
-        for kind, places in sorted(places_by_kind.items(), key=lambda item: item[0].turn):
+        # Parameters that share memory take turns: two in one batch would lose each other's updates.
+        for (_, kind), places in sorted(places_by_kind.items(), key=lambda item: item[0][0]):
             params = [self.params[place] for place in places]
-            program = self._program(rule, params[0])
+            program = programs[kind.dtype]
             tensors = _flat(program, params, [param.grad for param in params], state)
             batch = (StagedBatch if kind.staged else Batch)(program, tensors, len(params), backend, lr)
             self.batches.append((batch, None if len(places) == len(self.params) else places))
 
-    def _program(self, rule: Program, param: Tensor, averages: bool = True) -> Program:
+    def _kind(self, param: Tensor, gradient: Tensor, program: Program, state: State) -> _Kind:
+        """Kept from plan to plan: in some models, other parameters have a gradient in every step."""
+        if param in self.kinds:
+            kind, keys, fits = self.kinds[param]
+            if keys == program.state_keys and fits(*_flat(program, [param], [gradient], state)):
+                return kind
+        _ready(param, gradient, program, state)
+        tensors = _flat(program, [param], [gradient], state)
+        own = tensors[: len(program.tensors)]
+        form = (all(map(is_plain, own)), needs_staging(own), sharding_of(param))
+        kind = _Kind(param.device, param.dtype, gradient.dtype, *form)
+        self.kinds[param] = kind, program.state_keys, layout_check(tensors)
+        return kind
+
+    def _program(self, rule: Program, dtype: torch.dtype, averages: bool = True) -> Program:
         extras = self.extras if averages else self.extras._replace(averages=False)
-        return whole_update(rule, extras, param.dtype.to_real().itemsize < 4)
+        return whole_update(rule, extras, dtype.to_real().itemsize < 4)
 
     def _sparse_batch(
         self, rule: Program, param: Tensor, gradient: Tensor, state: State, backend: str, lr: Any
@@ -114,7 +139,7 @@ class Plan:
         """It leaves the average to the optimizer, since that moves in every row."""
         if is_sharded(param):
             raise InputError("cannot step a sharded parameter whose gradient is sparse")
-        program = self._program(rule, param, averages=False)
+        program = self._program(rule, param.dtype, averages=False)
         others_rest = self.extras.lazy or (not self.extras.decays and rests_at_zero_gradient(rule))
         return SparseBatch(program, _flat(program, [param], [gradient], state), others_rest, backend, lr)
 
@@ -127,6 +152,10 @@ def sharding_of(param: Any) -> tuple[Any, tuple[int, ...]] | None:
     return param.device_mesh, dims
 
 
+def _same(these: list[Tensor], those: list[Tensor]) -> bool:
+    return len(these) == len(those) and all(map(is_, these, those))
+
+
 def _flat(program: Program, params: list[Tensor], gradients: list[Any], state: State) -> list[Any]:
     tensors = params + gradients
     if program.state_keys:
@@ -135,24 +164,33 @@ def _flat(program: Program, params: list[Tensor], gradients: list[Any], state: S
     return tensors
 
 
-def _turns(params: list[Tensor]) -> dict[int, int]:
-    """For each parameter's place, its turn among those whose memory overlaps. A repeat gets none."""
-    first_places: dict[Tensor, int] = {}
-    for place, param in enumerate(params):
-        if param.dtype.to_real() not in _DTYPES or param.layout != torch.strided:
-            raise InputError(f"cannot optimize a parameter of dtype {param.dtype} and layout {param.layout}")
-        first_places.setdefault(param, place)
-    turns = dict.fromkeys(first_places.values(), 0)
-    in_memory = [place for place in turns if is_plain(params[place]) and params[place].data_ptr()]
+def _ready(param: Tensor, gradient: Tensor, program: Program, state: State) -> None:
+    """Check that a parameter can be stepped, and give it the state that this takes."""
+    if param.dtype.to_real() not in _DTYPES or param.layout != torch.strided:
+        raise InputError(f"cannot optimize a parameter of dtype {param.dtype} and layout {param.layout}")
+    if gradient.shape != param.shape:
+        raise InputError(
+            f"a parameter of shape {tuple(param.shape)} has a gradient of shape {tuple(gradient.shape)}"
+        )
+    if program.state_keys:
+        conform(state[param], param, program)
+
+
+def _turns(params: list[Tensor]) -> dict[Tensor, int]:
+    """Each parameter's turn among those whose memory overlaps."""
+    turns = dict.fromkeys(params, 0)
+    in_memory = [x for x in turns if is_plain(x) and x.layout == torch.strided and x.data_ptr()]
     ends: list[int] = []  # of the memory that each turn has reached
-    for place in sorted(in_memory, key=lambda place: params[place].data_ptr()):
-        start = params[place].data_ptr()
-        turns[place] = turn = next((turn for turn, end in enumerate(ends) if end <= start), len(ends))
-        ends[turn : turn + 1] = [start + _span(params[place])]
+    for param in sorted(in_memory, key=Tensor.data_ptr):
+        start = param.data_ptr()
+        turns[param] = turn = next((turn for turn, end in enumerate(ends) if end <= start), len(ends))
+        ends[turn : turn + 1] = [start + _span(param)]
     return turns
 
 
 def _span(tensor: Tensor) -> int:
     """The bytes from its first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+    return (last + 1) * tensor.element_size()

@@ -86,7 +86,7 @@ class Stepper:
             require_honoured(group, own, self.optimizer_name)  # an option may have been written since
             require_shared_ranges(group, own)
             with with_function_overrides():  # through which symbols take part in torch's functions
-                plan = self.plans[index] = Plan(group, params, state, self.recorder, self.backend)
+                plan = self.plans[index] = Plan(group, params, state, self.recorder, self.backend, plan)
             work = plan.work(group, params, gradients, state)
         return group, plan, work
 
