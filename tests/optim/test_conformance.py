@@ -161,6 +161,20 @@ def test_missed_steps_frozen_and_late_parameters(ours, peer):
     assert_close(*results)
 
 
+def test_step_counts_that_differ_while_no_tensor_moves(backend):
+    results = []
+    for make in (partial(Adam, backend=backend), partial(torch.optim.Adam, foreach=False)):
+        early, late = ones(2), ones(2)
+        optimizer = make([early, late], lr=0.1)
+        early.grad = ones(2)
+        optimizer.step()
+        late.grad = ones(2)
+        for _ in range(3):
+            optimizer.step()
+        results.append([early, late])
+    assert_close(*results)
+
+
 def test_look_alikes_that_take_turns_to_have_a_gradient(ours, peer):
     results = []
     for make in (ours, peer):
