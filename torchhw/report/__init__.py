@@ -6,5 +6,6 @@ The pictures are in `trace_plot`, `sweep_plot`, `fit_plot` and `devices_plot`, w
 from torchhw.progress import Progress
 from torchhw.report.progress_bars import ProgressBars
 from torchhw.report.tensorboard_log import TensorBoardLog
+from torchhw.report.watching import watch
 
-__all__ = ["Progress", "ProgressBars", "TensorBoardLog"]
+__all__ = ["Progress", "ProgressBars", "TensorBoardLog", "watch"]

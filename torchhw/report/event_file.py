@@ -13,14 +13,26 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 _UNLIMITED = 0  # a queue that never fills, so that adding to it never waits for the thread
 _NO_TENSORFLOW = "tensorboard.compat.notf"  # TensorBoard leaves TensorFlow alone if a module has this name
 
 
+class Histogram(NamedTuple):
+    """TensorBoard's own fields, in the order in which `SummaryWriter.add_histogram_raw` takes them."""
+
+    min: float
+    max: float
+    num: int
+    sum: float
+    sum_squares: float
+    bucket_limit: list[float]  # each bucket's right edge
+    bucket: list[int]
+
+
 class EventFile:
-    """A new file of scalar curves in `folder`.
+    """A new file of curves and histograms in `folder`.
 
     Points wait here until `flush`. Given them one by one, the writer's thread would take the GIL from
     training several times for each, which costs five times as much as writing them.
@@ -36,13 +48,16 @@ class EventFile:
                 filename_suffix=f".{secrets.token_hex(4)}",  # containers can share a host name and a pid
             )
 
-    def add(self, step: int, values: Mapping[str, float]) -> None:
-        """Add a point to each named curve."""
+    def add(self, step: int, values: Mapping[str, float | Histogram]) -> None:
+        """Add a point to each named curve or series of histograms."""
         from tensorboard.compat.proto.event_pb2 import Event
 
         event = Event(wall_time=time.time(), step=step)
         for tag, value in values.items():
-            event.summary.value.add(tag=tag, simple_value=value)
+            if isinstance(value, Histogram):
+                event.summary.value.add(tag=tag, histo=value._asdict())
+            else:
+                event.summary.value.add(tag=tag, simple_value=value)
         self._waiting.append(event)
 
     def flush(self) -> None:
