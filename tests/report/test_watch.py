@@ -196,6 +196,14 @@ def test_a_large_parameter_has_exact_norms_and_a_sample_of_all_its_columns():
     assert (found.min, found.max, found.num, found.sum) == pytest.approx((-3, 3, 1024, 0), abs=1e-3)
 
 
+def test_the_norm_of_millions_of_elements_keeps_its_digits():
+    model = holding(w=torch.ones(2048, 2048))
+    optimizer = optim.GD(model.parameters(), lr=0.1)
+    with watch(model, optimizer, "log"):
+        step_with(optimizer, torch.full((2048, 2048), 1e-3))
+    assert curves()["gradient_norm/w"][0] == pytest.approx(2.048, rel=1e-5)
+
+
 def test_groups_schedules_and_accumulation():
     model = holding(a=torch.ones(1), b=torch.ones(1))
     optimizer = optim.GD([model["a"]], lr=torch.tensor(1.0))
@@ -307,10 +315,10 @@ def test_the_default_interval(device):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.complex64])
 def test_other_dtypes(library, dtype):
     unit = 1 + 1j if dtype.is_complex else 1
-    model = holding(w=torch.full((4096,), 2048 * unit, dtype=dtype))  # its norm is too large for float16
+    model = holding(w=torch.full((64, 64), 2048 * unit, dtype=dtype))  # its norm is too large for float16
     optimizer = library.Adam(model.parameters(), lr=256.0)
     with watch(model, optimizer, "log"):
-        step_with(optimizer, torch.full((4096,), 2 * unit, dtype=dtype))
+        step_with(optimizer, torch.full((64, 64), 2 * unit, dtype=dtype))
     expected = {"gradient_norm/w": 128 * abs(unit), "update_ratio/w": 1 / 8, "effective_lr/w": 128}
     assert {tag: curves()[tag][0] for tag in expected} == pytest.approx(expected, rel=1e-4)
 
@@ -352,6 +360,15 @@ def test_frozen_tied_empty_zero_and_unnamed_parameters():
     assert names() == {"first", "zero", "group 1 parameter 0"}
     assert "update_ratio/zero" not in curves()
     assert model["frozen"] not in optimizer.state
+
+
+def test_a_weight_that_two_layers_share_has_its_first_name():
+    model = nn.Sequential(nn.Embedding(1, 1), nn.Linear(1, 1, bias=False))
+    model[1].weight = model[0].weight
+    optimizer = optim.GD(model.parameters(), lr=0.1)
+    with watch(model, optimizer, "log"):
+        step_with(optimizer, [[1.0]])
+    assert names() == {"0.weight"}
 
 
 def test_names_stay_text_and_stay_apart():

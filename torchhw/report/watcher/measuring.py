@@ -110,6 +110,9 @@ def _dense(tensor: Any, like: Any) -> Any:
 
 
 def _norm(tensor: Tensor) -> Any:
+    if tensor.is_cpu and tensor.dim() > 1 and not is_sharded(tensor):
+        # Row by row: in one go, the CPU's float32 norm of 30 million elements is up to 2% too small.
+        tensor = torch.linalg.vector_norm(tensor, dim=-1, dtype=state_dtype(tensor.dtype))
     norm = torch.linalg.vector_norm(tensor, dtype=state_dtype(tensor.dtype))  # float16's would overflow
     return norm.full_tensor() if is_sharded(norm) else norm
 
