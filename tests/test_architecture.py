@@ -13,6 +13,7 @@ ROOT = Path(torchhw.__file__).parent
 LAYERS = [
     {"cli"},
     {"devices"},
+    {"experiments"},
     {"lm", "regression", "landscape"},
     {"report"},
     {"optim", "tables"},

@@ -14,6 +14,7 @@ import torchhw
 PUBLIC_MODULES = [
     "torchhw",
     "torchhw.devices",
+    "torchhw.experiments",
     "torchhw.landscape",
     "torchhw.lm",
     "torchhw.lm.sources",

@@ -1,37 +1,31 @@
-"""The same seeded jobs on every device present: how far their results differ, and how fast each is."""
+"""The same training on every device present: how far the results differ, and how fast each is."""
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchhw import lm
+from torchhw.errors import InputError, require_count
+from torchhw.experiments.across_devices import TIMED_RUNS, Target, compare_on
+from torchhw.experiments.contenders import Contender, OptimizerChoice, step_sizes_of
+from torchhw.experiments.copies import Loss, Task
+from torchhw.experiments.device_result import DeviceComparison, DeviceRun
 from torchhw.lm.sources import help_topics
 from torchhw.optim import Adam
 from torchhw.progress import Callback, Progress, silent
 from torchhw.regression import mbgd
 from torchhw.runtime.device_choice import present_devices, resolve_device
 
-__all__ = ["Measurement", "compare_devices"]
+__all__ = ["DeviceComparison", "DeviceRun", "Measurement", "compare_devices"]
 
 _WEIGHT_COUNTS = (1_000, 100_000, 4_000_000)  # from all overhead to all memory traffic
 _ADAM_STEPS = 10
-_TIMED_RUNS = 3
-
-
-class Target(NamedTuple):
-    """Where a job runs."""
-
-    device: str
-    backend: str = "auto"
-
-    def __str__(self) -> str:
-        return self.device if self.backend == "auto" else f"{self.device} (tensor back end)"
 
 
 class Measurement(NamedTuple):
@@ -68,33 +62,90 @@ Run = Callable[[Callback], Tensor]  # a prepared job: only this part is timed
 Job = Callable[[Target, int], Run]  # prepares itself for a target, from a seed
 
 
+@overload
 def compare_devices(
     device: str | None = None, seed: int = 0, callback: Callback = silent
-) -> list[Measurement]:
-    """Run the same seeded jobs on the CPU and on other devices, and compare their speed and their results.
+) -> list[Measurement]: ...
+@overload
+def compare_devices(
+    device: str | None = None,
+    seed: int = 0,
+    callback: Callback = silent,
+    *,
+    model: nn.Module,
+    loss: Loss,
+    batches: Iterable[Any],
+    steps: int = 20,
+    optimizer: OptimizerChoice = "adam",
+    lr: float = 1e-3,
+) -> DeviceComparison: ...
+def compare_devices(
+    device: str | None = None,
+    seed: int = 0,
+    callback: Callback = silent,
+    *,
+    model: nn.Module | None = None,
+    loss: Loss | None = None,
+    batches: Iterable[Any] | None = None,
+    steps: int = 20,
+    optimizer: OptimizerChoice = "adam",
+    lr: float = 1e-3,
+) -> list[Measurement] | DeviceComparison:
+    """Run the same training on the CPU and on other devices, and compare their speed and their results.
 
-    The jobs are Adam steps at three sizes, a dense and a sparse language model, and mini-batch regression.
-    Each runs once to warm up and give its result, then three more times by the clock. With only a CPU, its
-    compiled kernels are compared with the tensor operations that other devices run.
+    Given a model, it trains copies of it, and leaves it as it was. Otherwise it runs jobs of its own: Adam
+    steps at three sizes, a dense and a sparse language model, and mini-batch regression. Each runs once to
+    warm up and give its result, then three more times by the clock. With only a CPU, its compiled kernels
+    are compared with the tensor operations that other devices run.
+
+    Every device draws random numbers of its own. So a model's dropout layers are off in the first run, which
+    measures the drift, and on in the timed ones.
 
     Args:
         device: The one device to compare with the CPU. By default every one present.
-        seed: Seeds the jobs' data.
-        callback: Is given each job's loss during its first run, with the device as the run's name.
+        seed: Seeds the jobs' data, or what a model and its batches draw on the CPU.
+        callback: Is given each loss of the first run, and a model's drift, with the device as the run's name.
+        model: A model of your own, on any device.
+        loss: `loss(model, batch)` gives one number as a tensor, on the device of its arguments.
+        batches: As for `race`. Their tensors, in tuples, lists or dicts, are moved to each device beforehand.
+        steps: How many steps the model takes.
+        optimizer: What trains it: a name, an optimizer class or a `functools.partial`, as for `race`.
+        lr: Its step size.
 
     Returns:
-        A `Measurement` for each job and device, by job, with the CPU first.
+        For a model, a `DeviceComparison`, with `runs` and `plot()`. Otherwise a `Measurement` for each job
+        and device, by job. The CPU comes first.
 
     Raises:
-        InputError: The device is absent.
+        InputError: The device is absent, or the model, loss or batches are ones that `race` refuses.
 
     Example:
         >>> from torchhw.devices import compare_devices
         >>> rows = compare_devices("cpu")
         >>> [row.target for row in rows if row.job == "mini-batch regression"]
         ['cpu', 'cpu (tensor back end)']
+        >>> import torch
+        >>> def loss(model, batch):
+        ...     return model(batch).square().mean()
+        >>> result = compare_devices(model=torch.nn.Linear(2, 1), loss=loss, batches=[torch.ones(4, 2)])
+        >>> result.runs[1].largest_difference < 1e-5
+        True
     """
     chosen = targets(device)
+    if model is None and loss is None and batches is None:
+        return _compare_own_jobs(chosen, seed, callback)
+    if model is None or loss is None or batches is None:
+        raise InputError("model, loss and batches go together: give all three, or none")
+    require_count("steps", steps)
+    require_count("seed", seed, 0)
+    (lr,) = step_sizes_of([lr])
+    task, contender = Task(model, loss), Contender.of(optimizer)
+    return compare_on(
+        chosen, task, batches, contender, lr=lr, steps=steps, seed=seed, clock=_clock, callback=callback
+    )
+
+
+def _compare_own_jobs(chosen: list[Target], seed: int, callback: Callback) -> list[Measurement]:
     measurements = []
     for name, job in _jobs().items():
         outcomes = [_measure(name, job, target, seed, callback) for target in chosen]
@@ -120,7 +171,7 @@ def _measure(name: str, job: Job, target: Target, seed: int, callback: Callback)
     run = job(target, seed)
     result = run(report).detach().cpu().clone()  # a copy, since the timed runs may go on changing it
     times = []
-    for _ in range(_TIMED_RUNS):
+    for _ in range(TIMED_RUNS):
         start = _clock(target.device)
         run(silent)
         times.append(_clock(target.device) - start)

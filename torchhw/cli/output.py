@@ -2,21 +2,14 @@
 
 import json
 import math
-import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from torchhw.report.result_table import printable as printable
+from torchhw.report.result_table import table as table
 from torchhw.runtime.ranks import Ranks
-
-# Control characters other than the tab, and those that reverse the direction of text.
-_CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def printable(text: str) -> str:
-    """Users' text with control characters spelled out, so that it cannot drive a terminal."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def show(as_json: bool, result: Mapping[str, Any], lines: Iterable[str]) -> None:
@@ -40,17 +33,6 @@ def _strict(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return list(map(_strict, value))
     return str(value) if isinstance(value, Path) else value
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> list[str]:
-    """Aligned lines, never wrapped or cut. The first `left` columns are set to the left."""
-    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-
-    def aligned(place: int, cell: str) -> str:
-        return cell.ljust(widths[place]) if place < left else cell.rjust(widths[place])
-
-    return ["  ".join(map(aligned, range(len(widths)), row)).rstrip() for row in cells]
 
 
 def encoding_note(path: Path, encoding: str) -> list[str]:

@@ -29,7 +29,8 @@ def style_of(name: str, names: list[str]) -> dict[str, Any]:
         color, marker = _OPTIMIZERS[name]
     else:
         users_own = [each for each in names if each not in _OPTIMIZERS]
-        color, marker = _OTHERS[users_own.index(name) % len(_OTHERS)]
+        spare = [*_OTHERS, *(style for each, style in _OPTIMIZERS.items() if each not in names)]
+        color, marker = spare[users_own.index(name) % len(spare)]
     return {"color": color, "marker": marker}
 
 

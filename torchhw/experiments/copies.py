@@ -1,0 +1,98 @@
+"""Copies of the user's model, and one training step on a copy. The model itself is only read."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from torchhw.errors import InputError
+
+Loss = Callable[[Any, Any], Tensor]  # of a model and a batch
+
+
+class Task:
+    """The user's model and loss, checked."""
+
+    def __init__(self, model: nn.Module, loss: Loss) -> None:
+        if not isinstance(model, nn.Module):
+            raise InputError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            raise InputError("the model has lazy parameters; call it on one batch first, to give them values")
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise InputError("the model has no parameter that requires a gradient")
+        is_torchs_criterion = type(loss).__module__ == nn.MSELoss.__module__
+        if not callable(loss) or is_torchs_criterion:
+            raise InputError(
+                "loss must be a function of the model and a batch, such as"
+                f" lambda model, batch: criterion(model(batch[0]), batch[1]); got {type(loss).__name__}"
+            )
+        self.model, self.loss = model, loss
+        self.devices = {tensor.device for tensor in chain(model.parameters(), model.buffers())}
+        self._is_checked = False
+
+    def new_copy(self) -> nn.Module:
+        try:
+            model = copy.deepcopy(self.model)
+        except (TypeError, RuntimeError) as error:
+            raise InputError(f"copy.deepcopy cannot copy the model: {error}") from error
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase):
+                module.flatten_parameters()  # a copy's weights lie apart, which slows cuDNN
+        return model
+
+    def step(self, model: nn.Module, optimizer: Optimizer, batch: Any) -> Tensor:
+        """Train a copy on one batch. Returns the loss that drove the step, still on its device."""
+        if isinstance(optimizer, LBFGS):  # it asks for the loss several times in a step
+            loss: Tensor = optimizer.step(lambda: self._differentiate(model, optimizer, batch))
+            return loss
+        loss = self._differentiate(model, optimizer, batch)
+        optimizer.step()
+        return loss
+
+    def _differentiate(self, model: nn.Module, optimizer: Optimizer, batch: Any) -> Tensor:
+        optimizer.zero_grad()
+        loss = self.loss(model, batch)
+        if not self._is_checked:
+            self._check_first(loss)
+        loss.backward()
+        return loss.detach()
+
+    def _check_first(self, loss: object) -> None:
+        """Before the first backward pass, which could write gradients into the user's own model."""
+        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point()):
+            got = (
+                f"{loss.dtype} of shape {tuple(loss.shape)}"
+                if isinstance(loss, Tensor)
+                else type(loss).__name__
+            )
+            raise InputError(f"loss must return one real number as a tensor; got {got}")
+        if not loss.requires_grad:
+            raise InputError("the loss has no gradient: it is detached, or does not use the model")
+        if set(map(id, self.model.parameters())) & set(map(id, _leaves_of(loss))):
+            raise InputError("loss uses the original model; it must use the copy that is its first argument")
+        if not math.isfinite(value := loss.item()):
+            raise InputError(f"the loss is {value} on the first batch, before any step")
+        self._is_checked = True
+
+
+def _leaves_of(loss: Tensor) -> Iterator[Tensor]:
+    """The tensors to which `loss.backward()` would give a gradient."""
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable
+
+
+def has_blown_up(model: nn.Module) -> bool:
+    """Whether some weights are not finite, or so large that their squares overflow."""
+    with torch.no_grad():
+        return not all(weights.abs().float().square().sum().isfinite() for weights in model.parameters())

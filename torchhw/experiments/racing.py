@@ -1,0 +1,169 @@
+"""A race of optimizers and step sizes on the user's own model."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import islice, product, takewhile
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchhw.errors import InputError, require_count
+from torchhw.experiments.batches import Batches
+from torchhw.experiments.contenders import Contender, OptimizerChoices, contenders_of, step_sizes_of
+from torchhw.experiments.copies import Loss, Task, has_blown_up
+from torchhw.experiments.race_result import Race, RaceRun, final_steps
+from torchhw.experiments.randomness import rewinding
+from torchhw.progress import Callback, Progress, silent
+from torchhw.report.hparams_log import log_run
+from torchhw.storage.files import PathLike, require_writable
+
+_STEPS_PER_READ = 100  # from a device, where each read makes the host wait
+_DIVERGED_GROWTH = 10  # a run has diverged if it ends at this many times the untrained model's loss
+_MOST_UNTRAINED_BATCHES = 20  # on which that loss is measured
+
+
+def race(
+    model: nn.Module,
+    loss: Loss,
+    batches: Iterable[Any],
+    optimizers: OptimizerChoices = ("gd", "momentum", "adagrad", "rmsprop", "adam"),
+    lrs: float | Iterable[float] = (1e-4, 1e-3, 1e-2, 1e-1),
+    steps: int = 200,
+    *,
+    logdir: PathLike | None = None,
+    callback: Callback = silent,
+) -> Race:
+    """Train a copy of the model with each optimizer at each step size, and compare their losses.
+
+    Every run has the same start, the same batches and the same random numbers, so also the same dropout.
+    The model, its gradients and buffers, and the global random generators are left as they were.
+
+    Args:
+        model: The start. Its copies keep its device, its frozen parameters, and its training or eval mode.
+        loss: `loss(model, batch)` gives one number as a tensor. It must use the model that it is given.
+        batches: A list, a DataLoader or a generator, which may be endless. Up to `steps` batches are drawn
+            once and kept in memory. They are taken in that order, round and round, and are not moved.
+        optimizers: One or a list of: a name from `torchhw.optim`, an optimizer class (ours or torch's), or
+            a `functools.partial` of one. A dict gives them names of your own.
+        lrs: The step sizes to try with each optimizer.
+        steps: How many steps each run takes.
+        logdir: A folder for TensorBoard. As each run ends, its curve and its hyperparameters go there.
+        callback: Is given each step's loss, under a name such as "adam lr=0.01"; from a GPU, 100 at a time.
+
+    Returns:
+        A `Race`, with `runs`, `best` and `plot()`. The best run has the lowest mean loss over the last tenth
+        of the steps. A run that diverges is only marked so.
+
+    Raises:
+        InputError: A setting is bad, the model cannot be copied, or the first loss is not one finite number.
+        OSError: `logdir` cannot be written.
+
+    Example:
+        >>> import torch
+        >>> from torchhw.experiments import race
+        >>> X = torch.linspace(-1, 1, 32)[:, None]
+        >>> def loss(model, batch):
+        ...     return (model(batch) - 3 * batch).square().mean()
+        >>> result = race(torch.nn.Linear(1, 1), loss, [X], ["gd", torch.optim.NAdam], [0.1, 9], steps=20)
+        >>> [(run.optimizer, run.lr) for run in result.runs]
+        [('gd', 0.1), ('gd', 9.0), ('torch.NAdam', 0.1), ('torch.NAdam', 9.0)]
+        >>> result.runs[1].diverged
+        True
+    """
+    require_count("steps", steps)
+    task, contenders, step_sizes = Task(model, loss), contenders_of(optimizers), step_sizes_of(lrs)
+    if logdir is not None:
+        require_writable(Path(logdir) / "probe")
+    runs = []
+    # Leaving inference mode also turns gradients on, if the caller has them off.
+    with rewinding(task.devices), torch.inference_mode(False):
+        _require_makeable(contenders, task.new_copy(), step_sizes[0])
+        drawn = Batches.draw(batches, steps)
+        for contender, lr in product(contenders, step_sizes):
+            with rewinding(task.devices):
+                runs.append(_run(task, drawn, contender, lr, callback))
+            if logdir is not None:
+                _log(logdir, runs[-1], contender)
+    return Race(runs, steps)
+
+
+def _require_makeable(contenders: list[Contender], model: nn.Module, lr: float) -> None:
+    """A mistake in the last optimizer's options must not wait for its turn."""
+    for contender in contenders:
+        contender.on(model, lr)
+
+
+def _run(task: Task, batches: Batches, contender: Contender, lr: float, callback: Callback) -> RaceRun:
+    name, steps = _run_name(contender.name, lr), batches.steps
+    losses = []
+    for step, loss in enumerate(takewhile(math.isfinite, _read(_train(task, batches, contender, lr)))):
+        losses.append(loss)
+        if callback is not silent:
+            callback(Progress(name, step, steps, {"loss": loss}))
+    if len(losses) < steps:
+        return RaceRun(contender.name, lr, np.array(losses), math.inf, diverged=True)
+    last = np.array(losses[-final_steps(steps) :])
+    final = float((last / len(last)).sum())  # divided first, since the sum may overflow
+    # The first batch may just be an easy one, so a suspicion is checked on the last batches.
+    diverged = final > _DIVERGED_GROWTH * abs(losses[0]) and final > _DIVERGED_GROWTH * _untrained(
+        task, batches
+    )
+    return RaceRun(contender.name, lr, np.array(losses), final, diverged)
+
+
+def _train(task: Task, batches: Batches, contender: Contender, lr: float) -> Iterator[Tensor]:
+    """Each step's loss, on its device."""
+    model = task.new_copy()
+    optimizer = contender.on(model, lr)
+    for batch in batches:
+        try:
+            loss = task.step(model, optimizer, batch)
+        except InputError:
+            raise
+        except (RuntimeError, ValueError):
+            # Some losses refuse NaN instead of passing it on: BCELoss, and torch's distributions.
+            if not has_blown_up(model):
+                raise
+            return
+        yield loss
+
+
+def _read(losses: Iterator[Tensor]) -> Iterator[float]:
+    """The losses as numbers: from the CPU at once, and from a device many at a time."""
+    unread = []
+    for loss in losses:
+        if loss.is_cpu:
+            yield loss.item()
+            continue
+        unread.append(loss)
+        if len(unread) == _STEPS_PER_READ:
+            yield from torch.stack(unread).flatten().tolist()
+            unread = []
+    if unread:
+        yield from torch.stack(unread).flatten().tolist()
+
+
+def _untrained(task: Task, batches: Batches) -> float:
+    """The mean size of the untrained model's loss on the last batches."""
+    model = task.new_copy()
+    count = min(final_steps(batches.steps), _MOST_UNTRAINED_BATCHES)
+    losses = (task.loss(model, batch).detach() for batch in islice(batches, batches.steps - count, None))
+    return sum(map(abs, _read(losses))) / count
+
+
+def _run_name(optimizer: str, lr: float) -> str:
+    return f"{optimizer} lr={lr:g}"
+
+
+def _log(logdir: PathLike, run: RaceRun, contender: Contender) -> None:
+    options: dict[str, str | float] = {
+        key: float(value) if isinstance(value, Real) and not isinstance(value, bool) else str(value)
+        for key, value in contender.options.items()
+    }
+    settings = options | {"optimizer": run.optimizer, "lr": run.lr}
+    outcomes = {"final_loss": run.final_loss, "diverged": float(run.diverged)}
+    log_run(logdir, _run_name(run.optimizer, run.lr), settings, run.losses, outcomes)
