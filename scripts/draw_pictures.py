@@ -4,9 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import torch
+from torch import Tensor, nn
 
 from torchhw import lm
 from torchhw.cli.demo import RACE_LRS
+from torchhw.devices import compare_devices
+from torchhw.experiments import race
 from torchhw.landscape import sweep, trace
 from torchhw.lm.sources import help_topics, xor_source
 from torchhw.regression import Regressor, fit_table
@@ -48,6 +52,23 @@ def draw_degrees() -> None:
     )
 
 
+def draw_own_model() -> None:
+    """The model and the data of docs/race.md."""
+    torch.manual_seed(0)
+    X = torch.randn(512, 8)
+    y = (X[:, :1] * X[:, 1:2]).tanh() + X[:, 2:3]
+    batches = list(zip(X.split(32), y.split(32)))
+    model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Dropout(0.05), nn.Linear(32, 1))
+
+    def loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+        inputs, targets = batch
+        return nn.functional.mse_loss(model(inputs), targets)
+
+    raced = race(model, loss, batches, ["gd", "adam", torch.optim.RMSprop], [1e-3, 1e-2, 1e-1, 1], steps=200)
+    save_figure(raced.plot(), FOLDER / "own-race.png")
+    save_figure(compare_devices("cpu", model=model, loss=loss, batches=batches).plot(), FOLDER / "drift.png")
+
+
 plot_trace(trace(lr=RACE_LRS, steps=100), FOLDER / "race.png")
 plot_trace(trace(lr=0.019, steps=60, optimizers="gd"), FOLDER / "gd.png")
 plot_trace(trace(lr=0.019, steps=60, optimizers=["gd", "momentum"], momentum=0.65), FOLDER / "momentum.png")
@@ -55,3 +76,4 @@ plot_trace(trace(lr=0.1, steps=80, optimizers=["adagrad", "rmsprop", "adam"]), F
 plot_sweep(sweep(), FOLDER / "sweep.png")
 draw_language_models()
 draw_degrees()
+draw_own_model()

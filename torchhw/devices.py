@@ -26,6 +26,7 @@ __all__ = ["DeviceComparison", "DeviceRun", "Measurement", "compare_devices"]
 
 _WEIGHT_COUNTS = (1_000, 100_000, 4_000_000)  # from all overhead to all memory traffic
 _ADAM_STEPS = 10
+_LARGEST_SEED = 2**64 - 1  # that torch takes
 
 
 class Measurement(NamedTuple):
@@ -137,7 +138,7 @@ def compare_devices(
     if model is None or loss is None or batches is None:
         raise InputError("model, loss and batches go together: give all three, or none")
     require_count("steps", steps)
-    require_count("seed", seed, 0)
+    require_count("seed", seed, 0, _LARGEST_SEED)
     (lr,) = step_sizes_of([lr])
     task, contender = Task(model, loss), Contender.of(optimizer)
     return compare_on(

@@ -72,10 +72,10 @@ def compare_on(
     clock: Callable[[str], float],
     callback: Callback,
 ) -> DeviceComparison:
-    """Train a copy on each target, the first being the CPU. `clock(device)` waits for it, and tells the time."""
+    """Train a copy on each target, the CPU first. `clock(device)` waits for it, and tells the time."""
     devices = [torch.device(target.device) for target in targets]
     with rewinding({*task.devices, *devices}), torch.inference_mode(False):
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(int(seed))
         drawn = Batches.draw(source, steps)
         batches = [drawn.to(device) for device in devices]
         trainers = [_Trainer(task, contender, lr, target) for target in targets]

@@ -1,7 +1,8 @@
 """The user's batches, drawn once and kept, so that every copy of a model is given the same ones."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import cycle, islice
 from typing import Any, Self
 
@@ -32,8 +33,8 @@ class Batches:
         is_iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")
         if looks_like_one_batch or not is_iterable:
             raise InputError(
-                f"batches must be a list, a DataLoader or a generator of batches; got {type(source).__name__}."
-                " For a single batch, write [batch]"
+                "batches must be a list, a DataLoader or a generator of batches;"
+                f" got {type(source).__name__}. For a single batch, write [batch]"
             )
         drawn: Iterable[Any] = islice(source, steps)
         if isinstance(source, Iterator):  # a generator may fill the same tensor again and again
@@ -68,7 +69,7 @@ def map_tensors(change: Callable[[Tensor], Any], batch: Any) -> Any:
         parts = [map_tensors(change, part) for part in batch]
         is_named_tuple = hasattr(batch, "_fields")
         return type(batch)(*parts) if is_named_tuple else type(batch)(parts)
-    if isinstance(batch, MutableMapping):
+    if isinstance(batch, (dict, UserDict)):  # Hugging Face's tokenizers give a UserDict
         changed = copy.copy(batch)
         for key, part in batch.items():
             changed[key] = map_tensors(change, part)

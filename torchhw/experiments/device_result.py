@@ -76,7 +76,7 @@ class DeviceComparison(ShownAsTable):
     drew_random_numbers: bool
 
     def plot(self) -> "Figure":
-        """Draw each device's time for a step, and its drift against the step. Returns the matplotlib Figure."""
+        """Draw each device's time for a step, and its drift step by step. Returns the matplotlib Figure."""
         from torchhw.report.drift_plot import drift_figure
 
         return drift_figure(self.runs)

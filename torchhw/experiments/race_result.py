@@ -30,8 +30,8 @@ class RaceRun:
             was not finite, and that one is left out.
         final_loss: The mean of the last tenth of the losses: at least five, and at most half of them.
             It is infinite if they ended early.
-        diverged: Whether the losses ended early, or the final loss is over ten times the size of the untrained
-            model's, both on the first batch and on the last ones.
+        diverged: Whether the losses ended early, or the final loss is over ten times the size of the
+            untrained model's, both on the first batch and on the last ones.
 
     Example:
         >>> import torch
@@ -54,7 +54,7 @@ class Race(ShownAsTable):
     """What `race` returns. It shows as a table, in a terminal and in a notebook.
 
     Attributes:
-        runs: A `RaceRun` for each optimizer and step size: by optimizer and then by step size, as they were given.
+        runs: Each `RaceRun`, by optimizer and then by step size, in the order given.
         steps: How many steps each run was to take.
 
     Example:

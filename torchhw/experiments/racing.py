@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchhw.errors import InputError, require_count
+from torchhw.errors import require_count
 from torchhw.experiments.batches import Batches
 from torchhw.experiments.contenders import Contender, OptimizerChoices, contenders_of, step_sizes_of
 from torchhw.experiments.copies import Loss, Task, has_blown_up
@@ -119,14 +119,12 @@ def _train(task: Task, batches: Batches, contender: Contender, lr: float) -> Ite
     """Each step's loss, on its device."""
     model = task.new_copy()
     optimizer = contender.on(model, lr)
-    for batch in batches:
+    for step, batch in enumerate(batches):
         try:
             loss = task.step(model, optimizer, batch)
-        except InputError:
-            raise
         except (RuntimeError, ValueError):
             # Some losses refuse NaN instead of passing it on: BCELoss, and torch's distributions.
-            if not has_blown_up(model):
+            if step == 0 or not has_blown_up(model):
                 raise
             return
         yield loss
@@ -164,6 +162,6 @@ def _log(logdir: PathLike, run: RaceRun, contender: Contender) -> None:
         key: float(value) if isinstance(value, Real) and not isinstance(value, bool) else str(value)
         for key, value in contender.options.items()
     }
-    settings = options | {"optimizer": run.optimizer, "lr": run.lr}
+    settings: dict[str, str | float] = {**options, "optimizer": run.optimizer, "lr": run.lr}
     outcomes = {"final_loss": run.final_loss, "diverged": float(run.diverged)}
     log_run(logdir, _run_name(run.optimizer, run.lr), settings, run.losses, outcomes)

@@ -12,13 +12,13 @@ from torchhw.report.figures import BLUE, GREEN, ORANGE, PURPLE, new_figure
 from torchhw.report.protocols import DeviceRunLike
 
 _COLORS = (BLUE, ORANGE, GREEN, PURPLE)
-_ROOM_FOR_NOTES = 1.5  # the axis runs on to this multiple of the longest time
+_ROOM_FOR_NOTES = 1.8  # the axis runs on to this multiple of the longest time
 
 
 def drift_figure(runs: Sequence[DeviceRunLike]) -> Figure:
     """The first run is the CPU's, with which the others are compared."""
     figure = new_figure(11, 4)
-    speed, drift = figure.subplots(1, 2, width_ratios=(1, 1.3))
+    speed, drift = figure.subplots(1, 2, width_ratios=(1, 1.2))
     colors = [color for _, color in zip(runs, cycle(_COLORS))]
     _draw_speed(speed, runs, colors)
     _draw_drift(drift, runs[1:], colors[1:])

@@ -1,0 +1,249 @@
+"""`race`, beside a plain torch loop and derivations."""
+
+import copy
+import math
+import random
+import threading
+from functools import partial
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from torchhw import InputError, optim
+from torchhw.experiments import race
+
+TWICE = ["gd", torch.optim.SGD]  # one rule, so two runs of equal losses
+
+
+def assert_twins(result):
+    first, second = result.runs
+    assert len(first.losses) == result.steps
+    np.testing.assert_allclose(first.losses, second.losses, rtol=1e-4)
+
+
+def test_each_run_equals_a_plain_loop(model, loss, batches, plain_loop):
+    decayed = partial(optim.AdamW, weight_decay=0.5)
+    result = race(
+        model, loss, batches, ["gd", "AdamW", optim.Adam, torch.optim.NAdam, decayed], [0.1, 0.01], 8
+    )
+    peers = {
+        "gd": torch.optim.SGD,
+        "adamw": torch.optim.AdamW,
+        "adam": torch.optim.Adam,
+        "torch.NAdam": torch.optim.NAdam,
+        "adamw(weight_decay=0.5)": partial(torch.optim.AdamW, weight_decay=0.5),
+    }
+    assert [(run.optimizer, run.lr) for run in result.runs] == [(x, lr) for x in peers for lr in (0.1, 0.01)]
+    for run in result.runs:
+        assert run.losses == plain_loop(model, batches, peers[run.optimizer], run.lr, 8)
+        assert not run.diverged
+
+
+def test_names_are_the_users_own_or_made_unique(square):
+    assert [run.optimizer for run in race(*square, [1], {"mine": "gd"}, 0.1, 1).runs] == ["mine"]
+    assert [run.optimizer for run in race(*square, [1], ["gd", optim.GD], 0.1, 1).runs] == ["gd", "gd (2)"]
+
+
+def test_an_optimizer_that_needs_a_closure(square):
+    assert race(*square, [1], torch.optim.LBFGS, np.array([1.0]), 2).best.losses == pytest.approx([1, 0])
+
+
+def test_dropout_is_that_of_a_plain_loop_in_every_run(noisy_model, loss, batches, plain_loop):
+    result = race(noisy_model, loss, batches, TWICE, 0.05, 7)
+    assert_twins(result)
+    assert result.runs[1].losses == plain_loop(noisy_model, batches, torch.optim.SGD, 0.05, 7)
+
+
+def test_a_shuffling_loader_gives_every_run_one_order(model, loss):
+    loader = DataLoader(TensorDataset(torch.randn(20, 3), torch.randn(20, 1)), 4, shuffle=True)
+    assert_twins(race(model, loss, loader, TWICE, 0.1, 12))
+
+
+def test_a_generator_goes_round_and_round(model, loss, batches, plain_loop):
+    for run in race(model, loss, iter(batches), TWICE, 0.1, 8).runs:
+        assert run.losses == plain_loop(model, batches, torch.optim.SGD, 0.1, 8)
+
+
+def test_an_endless_generator_that_refills_one_tensor(square):
+    buffer, numbers = torch.zeros(()), count(1)
+    result = race(*square, (buffer.fill_(number) for number in numbers), TWICE, 0, 4)
+    assert [run.losses.tolist() for run in result.runs] == [[1, 2, 3, 4]] * 2
+    assert next(numbers) == 5
+
+
+def test_the_noise_of_training_is_not_that_of_the_batches(square):
+    model, _ = square
+    drawn = (torch.rand(()) for _ in count())
+    result = race(model, lambda model, batch: model[0] * (batch - torch.rand(())), drawn, "gd", 0, 3)
+    assert result.best.losses.all()
+
+
+def test_a_loss_may_change_its_batch(square):
+    model, _ = square
+    batches = [{"x": torch.tensor(1.0)}, {"x": torch.tensor(3.0)}]
+    result = race(model, lambda model, batch: model[0] * batch.pop("x").mul_(2), batches, TWICE, 0, 3)
+    assert [run.losses.tolist() for run in result.runs] == [[2, 6, 2]] * 2
+    assert batches == [{"x": 1}, {"x": 3}]
+
+
+def test_the_model_and_the_generators_are_left_as_they_were(noisy_model, loss, batches):
+    def draw():
+        return torch.rand(()).item(), np.random.rand(), random.random()
+
+    def seed():
+        torch.manual_seed(1), np.random.seed(1), random.seed(1)
+
+    loss(noisy_model, batches[0]).backward()
+    state = copy.deepcopy(noisy_model.state_dict())
+    gradients = [parameter.grad.clone() for parameter in noisy_model.parameters()]
+    seed()
+    expected = draw()
+    seed()
+    loader = DataLoader(batches, None, shuffle=True)
+    assert_twins(race(noisy_model, lambda *given: loss(*given) * sum(draw()), loader, TWICE, 0.01, 5))
+    assert draw() == expected
+    torch.testing.assert_close(noisy_model.state_dict(), state, rtol=0, atol=0)
+    torch.testing.assert_close([each.grad for each in noisy_model.parameters()], gradients, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_it_trains_with_gradients_switched_off_outside(square, mode):
+    with mode():
+        assert race(*square, [1], "gd", 0.25, 2).best.losses.tolist() == [1, 0.25]
+
+
+def test_frozen_parameters_stay_frozen(model, loss, batches, plain_loop):
+    model[0].requires_grad_(False)
+    assert race(model, loss, batches, "adam", 0.1, 6).best.losses == plain_loop(
+        model, batches, torch.optim.Adam, 0.1, 6
+    )
+
+
+def test_a_run_that_diverges_is_a_result(square):
+    """x is multiplied by -1e60, by -1.5, by -1 and by 0.5."""
+    result = race(*square, [1], "gd", [5e59, 1.25, 1, 0.25], 20)
+    overflowed, grew, stuck, fell = result.runs
+    assert [run.diverged for run in result.runs] == [True, True, False, False]
+    assert overflowed.losses == pytest.approx([1, 1e120, 1e240]) and overflowed.final_loss == math.inf
+    assert grew.final_loss == pytest.approx(np.mean(2.25 ** np.arange(15, 20)))
+    assert stuck.final_loss == pytest.approx(1) and result.best is fell
+    assert "diverged at step 3" in repr(result)
+
+
+def test_if_all_diverge_the_best_says_so(square):
+    result = race(*square, [1], "gd", [5e99, 5e59], 20)
+    assert result.best is result.runs[1] and result.best.diverged and "Every run diverged" in repr(result)
+
+
+def test_an_easy_first_batch_is_no_sign_of_divergence(square):
+    assert not race(*square, [1e-6, 1, 1], "gd", 1e-3, 20).best.diverged
+
+
+def test_a_loss_that_refuses_nan_has_diverged_but_other_errors_are_raised(square):
+    model, _ = square
+
+    def strict(model, batch):
+        return -torch.distributions.Normal(model[0] * 0, 1).log_prob(torch.zeros(())) + model[0] ** 2
+
+    def nan_maker(parameters, lr):
+        return torch.optim.SGD(parameters, lr, weight_decay=math.inf)
+
+    assert race(model, strict, [None], nan_maker, 0.1, 5).best.diverged
+    with pytest.raises(ValueError, match="could not convert"):
+        race(model, lambda model, batch: model[0] * float(batch), ["1", "one"], "gd", 0.1, 5)
+
+
+def test_one_batch_does_not_decide_the_best(square):
+    """One run stays at 1 and the other goes to 0. Only the last batch has its minimum at 1."""
+    model, _ = square
+    result = race(model, lambda model, batch: (model[0] - batch) ** 2, [0] * 19 + [1], "gd", [0, 0.5], 20)
+    stayed, moved = result.runs
+    assert stayed.losses[-1] < moved.losses[-1] and result.best is moved
+    assert (stayed.final_loss, moved.final_loss) == pytest.approx((4 / 5, 1 / 5))
+
+
+def test_the_callback(square):
+    reports = []
+    race(*square, [1], "gd", [0.25], 2, callback=reports.append)
+    assert reports == [("gd lr=0.25", 0, 2, {"loss": 1}, None), ("gd lr=0.25", 1, 2, {"loss": 0.25}, None)]
+
+
+def on(device, model, batches):
+    return copy.deepcopy(model).to(device), [[tensor.to(device) for tensor in batch] for batch in batches]
+
+
+def test_on_a_device_it_equals_the_cpu(model, loss, batches, device):
+    moved, moved_batches = on(device, model, batches)
+    settings = (["gd", torch.optim.Adam], [1e-2, 1e30], 105)
+    on_device, on_cpu = race(moved, loss, moved_batches, *settings), race(model, loss, batches, *settings)
+    assert [run.diverged for run in on_device.runs] == [False, True, False, True]
+    for ours, theirs in zip(on_device.runs, on_cpu.runs):
+        np.testing.assert_allclose(ours.losses, theirs.losses, rtol=1e-2)
+
+
+def test_more_steps_do_not_wait_more(model, loss, batches, pretend):
+    moved, moved_batches = on("meta", model, batches)
+
+    def waits(steps):
+        pretend.waits = 0
+        race(moved, loss, moved_batches, "adam", 0.01, steps, callback=lambda progress: None)
+        return pretend.waits
+
+    assert 0 < waits(54) == waits(18)
+
+
+def test_a_gpus_dropout_is_the_same_in_every_run(noisy_model, loss, batches, cuda):
+    moved, moved_batches = on(cuda, noisy_model, batches)
+    before = torch.cuda.get_rng_state()
+    assert_twins(race(moved, loss, moved_batches, TWICE, 0.05, 7))
+    assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+def with_a_lock():
+    model = nn.Linear(3, 1)
+    model.lock = threading.Lock()
+    return model
+
+
+BAD = [
+    ({"model": "resnet"}, "must be a torch.nn.Module"),
+    ({"model": nn.Tanh()}, "no parameter"),
+    ({"model": nn.LazyLinear(1)}, "lazy"),
+    ({"model": with_a_lock()}, "cannot copy"),
+    ({"loss": "mse"}, "function of the model and a batch"),
+    ({"loss": nn.MSELoss()}, "function of the model and a batch"),
+    ({"loss": lambda model, batch: model(batch[0])}, r"shape \(6, 1\)"),
+    ({"loss": lambda model, batch: 1.0}, "got float"),
+    ({"loss": lambda model, batch: model(batch[0]).sum().detach()}, "no gradient"),
+    ({"loss": lambda model, batch: model(batch[0]).sum() * math.nan}, "nan on the first batch"),
+    ({"batches": []}, "empty"),
+    ({"batches": torch.ones(4, 3)}, r"write \[batch\]"),
+    ({"batches": 3}, "batches must be"),
+    ({"optimizers": []}, "empty"),
+    ({"optimizers": ["gd", "adma"]}, "one of .*adamw.*got 'adma'"),
+    ({"optimizers": torch.optim.SGD([torch.ones(1)])}, "each run makes its own"),
+    ({"optimizers": ["gd", partial(optim.Adam, lr=1)]}, "fixes lr"),
+    ({"optimizers": ["gd", partial(torch.optim.Adam, beta=1)]}, r"cannot make torch.Adam\(beta=1\)"),
+    ({"optimizers": lambda parameters, lr: None}, "must give a torch.optim.Optimizer"),
+    ({"lrs": []}, "empty"),
+    ({"lrs": [0.1, -1]}, "got -1"),
+    ({"lrs": [math.nan]}, "got nan"),
+    ({"lrs": "0.1"}, "got '0.1'"),
+    ({"steps": 0}, "steps must be"),
+]
+
+
+@pytest.mark.parametrize(("change", "message"), BAD, ids=[message for _, message in BAD])
+def test_bad_input_is_refused_before_any_step(model, loss, batches, change, message):
+    with pytest.raises(InputError, match=message):
+        race(**{"model": model, "loss": loss, "batches": batches} | change, callback=pytest.fail)
+
+
+def test_a_loss_that_uses_the_original_is_refused_before_it_gives_it_gradients(model, loss, batches):
+    with pytest.raises(InputError, match="original model"):
+        race(model, lambda copy, batch: loss(model, batch), batches)
+    assert all(parameter.grad is None for parameter in model.parameters())
