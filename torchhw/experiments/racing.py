@@ -108,10 +108,9 @@ def _run(task: Task, batches: Batches, contender: Contender, lr: float, callback
         return RaceRun(contender.name, lr, np.array(losses), math.inf, diverged=True)
     last = np.array(losses[-final_steps(steps) :])
     final = float((last / len(last)).sum())  # divided first, since the sum may overflow
-    # The first batch may just be an easy one, so a suspicion is checked on the last batches.
-    diverged = final > _DIVERGED_GROWTH * abs(losses[0]) and final > _DIVERGED_GROWTH * _untrained(
-        task, batches
-    )
+    seems_diverged = final > _DIVERGED_GROWTH * abs(losses[0])
+    # The first batch may just be an easy one, so the last ones must confirm it.
+    diverged = seems_diverged and final > _DIVERGED_GROWTH * _untrained(task, batches)
     return RaceRun(contender.name, lr, np.array(losses), final, diverged)
 
 

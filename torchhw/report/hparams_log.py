@@ -32,7 +32,7 @@ def log_run(
     from tensorboard.summary.writer.record_writer import RecordWriter
 
     own = _new_folder(Path(folder), name)
-    events = [Event(file_version="brain.Event:2"), _settings_event(own.name, settings)]
+    events = [Event(file_version="brain.Event:2"), _settings_event(settings)]
     for step, tag, value in _points(losses, outcomes):
         events.append(Event(step=step, summary={"value": [{"tag": tag, "simple_value": value}]}))
     now = time.time()
@@ -58,13 +58,13 @@ def _new_folder(parent: Path, name: str) -> Path:
             folder = parent / f"{safe} ({next(numbers)})"
 
 
-def _settings_event(name: str, settings: Mapping[str, str | float]) -> Any:
+def _settings_event(settings: Mapping[str, str | float]) -> Any:
+    """It names no group, since TensorBoard would average two races' runs of the same name."""
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.plugins.hparams import metadata
     from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
     content = HParamsPluginData()
-    content.session_start_info.group_name = name
     for key, value in settings.items():
         if isinstance(value, str):
             content.session_start_info.hparams[key].string_value = value
