@@ -8,6 +8,15 @@ import sys
 from pathlib import Path
 
 # Each part gets a new process, so that one library's threads and memory do not slow the next.
-for part in ("optimizers", "training", "regression", "landscape", "racing", "language_models", "commands"):
+for part in (
+    "optimizers",
+    "training",
+    "regression",
+    "landscape",
+    "watching",
+    "racing",
+    "language_models",
+    "commands",
+):
     texts = sys.argv[1:] if part == "language_models" else []
     subprocess.run([sys.executable, Path(__file__).with_name(f"{part}.py"), *texts], check=True)

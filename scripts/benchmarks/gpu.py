@@ -18,6 +18,7 @@ from optimizers import MODELS, PEERS, Maker, Shapes, Step, finished, parameters,
 from timing import Row, print_table, race, versus
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from training import FAMILY, iterations, whole_update
+from watching import overheads
 
 from torchhw import lm, optim
 
@@ -112,6 +113,7 @@ def main(text: str | None = None) -> None:
     print_table("Bandwidth at 500 million parameters, ten steps queued", bandwidths())
     print_table("Other steps", other_steps())
     print_table("Whole iterations: forward, backward and step", iterations("cuda"))
+    print_table("An iteration under `watch`, at its default interval", overheads("cuda"))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(text) if text else write_text(Path(folder) / "train", 2_000_000)
         print_table("The sparse language model", language_model(path))

@@ -1,12 +1,12 @@
 """What `watch` adds to a small transformer's iteration: python scripts/benchmarks/watching.py [DEVICE]
 
-Timing whole intervals would lose 1% in the noise. So a logged iteration and one between are each timed beside
-an unwatched one, and then weighted by how often they occur.
+Timing whole iterations would lose 1% in the noise. So the step alone is timed, unwatched, between logged steps
+and logged, and what `watch` adds on average is set beside an unwatched iteration.
 """
 
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 
@@ -26,25 +26,24 @@ def overhead(job: str, make: Maker, device: str, rounds: int = 61) -> Row:
     model, draw = transformer()
     model.to(device)
 
-    def iteration(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
-        def run() -> None:
-            model.zero_grad()
-            model(draw(device=device)).square().mean().backward()
-            optimizer.step()
-
-        return finished(run, device)
-
     optimizers = {name: make(model.parameters()) for name in ("unwatched", "between", "logged")}
+
+    def iteration() -> None:
+        model.zero_grad()
+        model(draw(device=device)).square().mean().backward()
+        optimizers["unwatched"].step()
+
+    unwatched = race({"": finished(iteration, device)}, rounds)[""]
     with tempfile.TemporaryDirectory() as folder, ExitStack() as watching:
         watching.enter_context(watch(model, optimizers["between"], folder, every=NEVER, start=1))
         watching.enter_context(watch(model, optimizers["logged"], folder, every=1))
-        times = race({name: iteration(optimizer) for name, optimizer in optimizers.items()}, rounds)
+        steps = race({name: finished(each.step, device) for name, each in optimizers.items()}, rounds)
 
     every = EVERY_ON_THE_CPU if device == "cpu" else EVERY_ELSEWHERE
-    mean = (times["logged"] + (every - 1) * times["between"]) / every
-    added, logging = mean / times["unwatched"] - 1, times["logged"] - times["unwatched"]
-    note = f"{added:+.1%} in all; one step in {every} takes {duration(logging)} longer"
-    return Row(job, mean, "unwatched", times["unwatched"], note)
+    logging, counting = (steps[name] - steps["unwatched"] for name in ("logged", "between"))
+    added = (logging + (every - 1) * counting) / every
+    note = f"{added / unwatched:+.1%}; one step in {every} takes {duration(logging)} longer"
+    return Row(job, unwatched + added, "unwatched", unwatched, note)
 
 
 def overheads(device: str) -> Iterator[Row]:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
-from torchhw import optim
-from torchhw.errors import InputError, require_choice
+from torchhw.errors import InputError
 from torchhw.optim import RuleOptimizer
+from torchhw.optim.choice import optimizer_class
 
 OptimizerChoice = str | Callable[..., Optimizer]
 OptimizerChoices = OptimizerChoice | Iterable[OptimizerChoice] | Mapping[str, OptimizerChoice]
@@ -21,9 +21,6 @@ def _is_ours(kind: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, RuleOptimizer) and kind is not RuleOptimizer
 
 
-_BY_NAME = {name.lower(): getattr(optim, name) for name in optim.__all__ if _is_ours(getattr(optim, name))}
-
-
 class Contender(NamedTuple):
     name: str
     make: Callable[..., Optimizer]  # called as make(parameters, lr=lr)
@@ -31,8 +28,7 @@ class Contender(NamedTuple):
     @classmethod
     def of(cls, choice: OptimizerChoice) -> "Contender":
         if isinstance(choice, str):
-            require_choice("optimizer", choice.lower(), _BY_NAME)
-            return cls(choice.lower(), _BY_NAME[choice.lower()])
+            return cls(choice.lower(), optimizer_class(choice))
         if not callable(choice):
             raise InputError(
                 "an optimizer must be a name, a class or a functools.partial, since each run makes its own;"
