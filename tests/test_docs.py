@@ -48,3 +48,14 @@ def test_the_training_script(python):
         r"epoch 10: loss (\S+), optimum (\S+)", python(ROOT / "scripts/train_lm.py", "t.txt").stdout
     )
     assert float(last[1]) == pytest.approx(float(last[2]), abs=0.05)
+
+
+def test_the_script_on_a_model_of_ones_own(python):
+    output = python(ROOT / "scripts/own_model.py").stdout
+    assert int(re.search(r"Accuracy (\d+)%", output)[1]) > 80
+    assert {path.name for path in Path("runs/own-model").iterdir()} == {
+        "race",
+        "race.png",
+        "devices.png",
+        "watch",
+    }

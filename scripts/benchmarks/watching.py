@@ -1,7 +1,7 @@
 """What `watch` adds to a small transformer's iteration: python scripts/benchmarks/watching.py [DEVICE]
 
-Timing whole iterations would lose 1% in the noise. So the step alone is timed, unwatched, between logged steps
-and logged, and what `watch` adds on average is set beside an unwatched iteration.
+Timing whole iterations would lose 1% in the noise. So the step alone is timed, unwatched, between logged
+steps and logged, and what `watch` adds on average is set beside an unwatched iteration.
 """
 
 import sys
