@@ -98,3 +98,9 @@ def test_a_late_peak_is_forgiven_if_the_run_comes_back(jump_at, diverged):
             return 0 * x + lr + 3 * (k == jump_at)
 
     assert sweep("x^2", steps=8, optimizers=Jump, lrs=[0.5]).maps["jump"].diverged.item() == diverged
+
+
+@pytest.mark.parametrize("scale", [1, 1e9])
+def test_a_fall_from_a_hilltop_into_a_valley_is_convergence(scale):
+    gd = sweep(f"{scale} * (x^4 - x^2)", [1e-8], 200, "gd", lrs=[0.1 / scale]).maps["gd"]
+    assert not gd.diverged.item() and gd.steps.item() < 200

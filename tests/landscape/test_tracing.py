@@ -126,3 +126,30 @@ def test_only_a_growing_rise_above_the_start_is_running_away(slope, offset, dive
 
     # f is 0 at the start, so only its gradient gives it a size to blow up against.
     assert trace("x", [0], lr=1, steps=10, optimizers=Climb).runs["climb"].diverged == diverged
+
+
+@pytest.mark.parametrize(("scale", "start"), [(1, 1e-8), (1, -1e-12), (1e9, 1e-8)])
+def test_a_fall_from_a_hilltop_into_a_valley_is_not_divergence(scale, start):
+    run = trace(f"{scale} * (x^4 - x^2)", [start], 0.1 / scale, 200, "gd").runs["gd"]
+    assert not run.diverged and abs(run.points[-1, 0]) == pytest.approx(0.5**0.5, abs=1e-8)
+
+
+def test_leaving_a_flat_start_is_not_divergence_but_an_endless_fall_is():
+    assert not trace("x^4 - x^2", [1e-8], 0.1, 97, "gd").runs["gd"].diverged  # halfway down
+    assert not trace("x^2", [1e-12], 0.1, 200, "rmsprop").runs["rmsprop"].diverged  # circles the minimum
+    assert trace("saddle", steps=200, optimizers="gd").runs["gd"].diverged
+
+
+@pytest.mark.parametrize("key", ["Adam", "adam", "ADAM"])
+def test_a_step_size_by_name_in_any_case(key):
+    run = trace(optimizers="Adam", lr={key: 0.5}, steps=1).runs["adam"]
+    assert run.points[1] == pytest.approx([0.5, 0.5])  # Adam's first step is lr long in each variable
+
+
+@pytest.mark.parametrize(
+    ("lr", "cause"),
+    [({"gd": 0.5}, "'gd', but the chosen optimizers are adam"), ({"adam": 1, "Adam": 2}, "twice")],
+)
+def test_a_step_size_that_would_go_unused_is_refused(lr, cause):
+    with pytest.raises(InputError, match=cause):
+        trace(optimizers="adam", lr=lr)

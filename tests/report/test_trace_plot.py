@@ -54,3 +54,15 @@ def test_a_short_animation_has_a_frame_for_each_step():
     animate_trace(trace("bowl", steps=3, optimizers="adam"), "paths.gif")
     with Image.open("paths.gif") as animation:
         assert animation.n_frames == 4
+
+
+def test_every_point_of_a_short_trace_is_in_view():
+    traced = trace("bowl", lr=0.1, steps=2)
+    paths, losses, _ = trace_figure(traced).axes
+    for run, line in zip(traced.runs.values(), paths.lines):
+        np.testing.assert_equal(line.get_xydata(), run.points)
+        assert all(paths.viewLim.contains(*point) for point in run.points)
+        assert all(map(losses.viewLim.containsy, run.values))
+    (close_up,) = paths.child_axes
+    assert len(close_up.lines) == 3 and np.ptp(close_up.get_xlim()) < 1
+    assert not trace_figure(trace("bowl", lr=0.1, steps=10)).axes[0].child_axes

@@ -21,7 +21,7 @@ MAX_STEPS = 1_000_000
 MAX_COORDINATES = 50_000_000  # in one array, which is then 400 MB
 STEPS_PER_READ = 100  # from an accelerator: few waits for it, and a progress bar that still moves
 _BLOWN_UP = 1e6  # times the function's size near the start
-_LEAST_SIZE = 1e-300  # of a function that is 0 and flat at the start
+_LEAST_SIZE = 1.0  # a start where the function is nearly 0 and flat says nothing of its size
 
 
 class Choice(NamedTuple):
@@ -117,10 +117,15 @@ def hyperparameters_of(kind: type[RuleOptimizer]) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*signature_of(kind.rule).hyperparameters, "weight_decay"]))
 
 
-def blown_up(values: Tensor, first_value: Tensor, first_gradient: Tensor) -> Tensor:
-    """Whether a value is not finite, or a million times the size of the function near the start."""
-    size = first_value.abs() + first_gradient.norm() + _LEAST_SIZE
-    return ~values.abs().le(_BLOWN_UP * size)  # not "greater than", which is false of NaN
+def blown_up(values: Tensor, slopes: Tensor, first_value: Tensor, first_slope: Tensor) -> Tensor:
+    """Whether a value is not finite, or a million times the size of the function near the start.
+
+    A slope is a gradient's norm. A run that lies lower and flatter than its start has found a valley,
+    however deep that is.
+    """
+    size = (first_value.abs() + first_slope).clamp(min=_LEAST_SIZE)
+    in_a_valley = (values < first_value) & (slopes < first_slope)
+    return ~values.isfinite() | ((values.abs() > _BLOWN_UP * size) & ~in_a_valley)
 
 
 def read_back(rows: Iterable[Tensor], batch_size: int) -> Iterator[np.ndarray]:

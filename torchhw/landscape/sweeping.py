@@ -241,7 +241,9 @@ class _Race:
         earlier_rise = self.third_quarter_peak - self.first_value
         later_rise = self.last_quarter_peak - self.first_value
         growing = (later_rise > _PEAK_GROWTH * earlier_rise) & (self.values > self.first_value)
-        exploded = blown_up(self.values, self.first_value, self.first_gradient)
+        exploded = blown_up(
+            self.values, self.squared_norms.sqrt(), self.first_value, self.first_gradient.norm()
+        )
         return exploded | self.squared_norms.isnan() | growing
 
     def steps_to_converge(self) -> Tensor:

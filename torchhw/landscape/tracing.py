@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchhw.errors import require_count
+from torchhw.errors import InputError, require_count
 from torchhw.landscape.stepping import (
     MAX_COORDINATES,
     MAX_STEPS,
@@ -109,7 +109,8 @@ def trace(
         function: A name in `NAMED`, a formula such as "50x^2 + y^2", or a Python function that returns one
             number as a tensor. It takes one tensor for each variable, or one vector of them all.
         start: A number for each variable. By default a named function's own start, or else all ones.
-        lr: One step size, or one for each optimizer's name. By default a named function's own, or else 0.1.
+        lr: One step size, or one for each optimizer's name, in any letter case. By default a named
+            function's own, or else 0.1.
         steps: How many steps to take.
         optimizers: A name, a subclass of `RuleOptimizer`, or a list of these. By default all five.
         momentum: Momentum's coefficient; by default 0.9.
@@ -137,9 +138,9 @@ def trace(
     require_count("steps", steps, 0, min(MAX_STEPS, MAX_COORDINATES // len(surface.start)))
     hyperparameters = given(momentum=momentum, gamma=gamma, betas=betas, eps=eps) | hyperparameters
     choices = chosen(optimizers, hyperparameters)
+    lrs = _step_sizes(lr, list(choices), surface.lr)
     settings = {  # all are checked before any runs
-        name: settings_of(choice.kind, _step_size(lr, name, surface.lr), choice.hyperparameters)
-        for name, choice in choices.items()
+        name: settings_of(choice.kind, lrs[name], choice.hyperparameters) for name, choice in choices.items()
     }
     runs = {
         name: _follow(surface, choice.kind, settings[name], steps, name, callback)
@@ -148,10 +149,20 @@ def trace(
     return Trace(surface, runs)
 
 
-def _step_size(lr: float | Mapping[str, float] | None, name: str, default: float) -> float:
-    if isinstance(lr, Mapping):
-        return lr.get(name, default)
-    return default if lr is None else lr
+def _step_sizes(lr: Any, names: list[str], default: float) -> dict[str, Any]:
+    """What `lr` gives each optimizer."""
+    if not isinstance(lr, Mapping):
+        return dict.fromkeys(names, default if lr is None else lr)
+    by_lower_case = {name.lower(): name for name in names}
+    found = {}
+    for key, value in lr.items():
+        name = by_lower_case.get(str(key).lower())
+        if name is None:
+            raise InputError(f"lr names {key!r}, but the chosen optimizers are {', '.join(names)}")
+        if name in found:
+            raise InputError(f"lr names {name} twice")
+        found[name] = value
+    return dict.fromkeys(names, default) | found
 
 
 def _row_type(variables: int, states: int) -> np.dtype[np.void]:
@@ -206,6 +217,7 @@ def _follow(
 
 def _path(rule: ReplayedRule, rows: np.ndarray, overflowed: bool) -> Path:
     values, gradients = torch.from_numpy(rows["value"]), torch.from_numpy(rows["gradient"])
+    exploded = bool(blown_up(values[-1], gradients[-1].norm(), values[0], gradients[0].norm()))
     return Path(
         label=rule.kind.__name__,
         settings=rule.shown_settings(),
@@ -214,7 +226,7 @@ def _path(rule: ReplayedRule, rows: np.ndarray, overflowed: bool) -> Path:
         gradients=rows["gradient"],
         states={name: rows["states"][:, place] for place, name in enumerate(rule.state_names)},
         effective_lrs=rows["effective_lr"],
-        diverged=overflowed or bool(blown_up(values[-1], values[0], gradients[0])) or _running_away(values),
+        diverged=overflowed or exploded or _running_away(values),
     )
 
 

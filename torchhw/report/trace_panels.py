@@ -12,6 +12,9 @@ from torchhw.report.protocols import RunLike, SurfaceLike, TraceLike
 
 _FAR = 1e30  # matplotlib overflows on a diverged run's numbers
 _OPENING_ROWS = 3  # if every run diverged, the scale is that of the start and two steps
+_FEW_STEPS = 3  # a trace this short is read point by point, so all of its points are in view
+_CLOSE_UP_BOX = (0.56, 0.62, 0.42, 0.3)  # left, bottom, width and height, as shares of the paths' panel
+_CLOSE_UP_SHARE = 0.1  # runs that span less of the panel than this are hard to tell apart
 _PATH_MARKERS, _RATE_MARKERS = 25, 8  # about this many on a line
 _GRID_POINTS = 101  # along each axis of the contours
 # A contour has this share of the picture below it. Squaring crowds them round the minimum.
@@ -66,6 +69,24 @@ def draw_paths(axes: Axes, trace: TraceLike) -> list[Line2D]:
     start = np.asarray(lines[0].get_xydata())[0]
     axes.annotate("start", start, (5, 5), textcoords="offset points")
     return lines
+
+
+def draw_close_up(axes: Axes, trace: TraceLike) -> None:
+    """An inset of the runs that did not diverge, where the others have shrunk them to a speck."""
+    calm = [(run, style) for run, style in zip(trace.runs.values(), _styles(trace)) if not run.diverged]
+    if not calm or len(trace.surface.variables) == 1:
+        return
+    frame = _Frame.around(np.concatenate([run.points[:, :2] for run, _ in calm]).clip(-_FAR, _FAR))
+    across, up = frame.ticks()
+    if np.ptp(across) > _CLOSE_UP_SHARE * np.ptp(axes.get_xlim()):
+        return
+    inset = axes.inset_axes(_CLOSE_UP_BOX)
+    _draw_contours(inset, trace.surface, across, up)
+    for run, style in calm:
+        inset.plot(*run.points[:, :2].T, **style)
+    inset.set(xlim=(across[0], across[-1]), ylabel="")
+    inset.set_title("close-up of the start", fontsize="small", pad=3)
+    inset.tick_params(labelsize="x-small")
 
 
 def _paths_title(surface: SurfaceLike) -> str:
@@ -154,9 +175,10 @@ def _staggered(place: int, spacing: int) -> tuple[int, int]:
 
 
 def _rows_in_scale(trace: TraceLike, rows_of: Callable[[RunLike], np.ndarray]) -> np.ndarray:
-    """The rows that set a panel's scale: those of the runs that did not diverge, if there are any."""
+    """The rows that set a panel's scale: all of a short trace's, or else those of the undiverged runs."""
     runs = trace.runs.values()
-    parts = [rows_of(run) for run in runs if not run.diverged]
+    is_short = all(len(run.values) <= _FEW_STEPS + 1 for run in runs)
+    parts = [rows_of(run) for run in runs if is_short or not run.diverged]
     if not parts:
         parts = [rows_of(run)[:_OPENING_ROWS] for run in runs]
     return np.concatenate(parts).clip(-_FAR, _FAR)

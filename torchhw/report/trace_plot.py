@@ -12,7 +12,7 @@ from PIL import Image
 
 from torchhw.report.figures import ANIMATIONS, new_figure, require_picture_path, save_figure
 from torchhw.report.protocols import TraceLike
-from torchhw.report.trace_panels import draw_losses, draw_paths, draw_rates
+from torchhw.report.trace_panels import draw_close_up, draw_losses, draw_paths, draw_rates
 from torchhw.storage.files import PathLike, replacing
 
 __all__ = ["animate_trace", "plot_trace", "trace_figure"]
@@ -42,8 +42,8 @@ def plot_trace(trace: TraceLike, path: PathLike) -> None:
 def trace_figure(trace: TraceLike) -> Figure:
     """Draw the paths over the function's contours, the losses, and the effective learning rates.
 
-    A diverged run is drawn faintly, and does not set the scale. Of more than two variables, the paths show
-    the first two.
+    A diverged run is drawn faintly, and sets the scale only in a trace of up to three steps. Of more than
+    two variables, the paths show the first two.
 
     Args:
         trace: What `torchhw.landscape.trace` returned.
@@ -60,6 +60,7 @@ def trace_figure(trace: TraceLike) -> Figure:
     figure = new_figure(13, 4.8)
     paths, losses, rates = figure.subplots(1, 3, width_ratios=(1.25, 1, 1))
     draw_paths(paths, trace)
+    draw_close_up(paths, trace)
     draw_losses(losses, trace)
     draw_rates(rates, trace)
     for axes in (losses, rates):
