@@ -66,3 +66,13 @@ def test_every_point_of_a_short_trace_is_in_view():
     (close_up,) = paths.child_axes
     assert len(close_up.lines) == 3 and np.ptp(close_up.get_xlim()) < 1
     assert not trace_figure(trace("bowl", lr=0.1, steps=10)).axes[0].child_axes
+
+
+def test_runs_of_one_optimizer_are_told_apart():
+    figure = trace_figure(trace(lr=[0.003, 0.019], steps=5, optimizers="momentum", decay=0.5))
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == [
+        "Momentum, lr 0.003, momentum 0.9, decay 0.5",
+        "Momentum, lr 0.019, momentum 0.9, decay 0.5",
+    ]
+    lines = trace_figure(trace(lr=np.arange(64) / 1e4, steps=1, optimizers="gd")).axes[0].lines
+    assert len({(line.get_color(), line.get_marker()) for line in lines}) == 64

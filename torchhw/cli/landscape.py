@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from torchhw.cli.options import Device, Json, Logdir, Lr, Plot, Seed, Steps
+from torchhw.cli.options import Device, Json, Logdir, Plot, Seed, Steps
 from torchhw.cli.output import curves_note, show, table, written_note
 from torchhw.cli.watching import check_outputs, new_run, watching
 from torchhw.errors import InputError, require_count
@@ -42,12 +42,13 @@ def _numbers(text: str | None, option: str) -> tuple[float, ...] | None:
 def trace(
     formula: Formula = "bowl",
     start: Start = None,
-    lr: Lr = None,
+    lr: Annotated[list[float] | None, Option(help="The step size; repeat it for more.")] = None,
     steps: Steps = 20,
     optimizers: Optimizers = None,
-    momentum: Annotated[float | None, Option(help="Momentum's coefficient.")] = None,
-    gamma: Annotated[float | None, Option(help="RMSProp's coefficient.")] = None,
-    betas: Annotated[str | None, Option(help="Adam's coefficients, as 0.9,0.999.")] = None,
+    momentum: Annotated[list[float] | None, Option(help="Momentum's coefficient; repeatable.")] = None,
+    gamma: Annotated[list[float] | None, Option(help="RMSProp's coefficient; repeatable.")] = None,
+    betas: Annotated[list[str] | None, Option(help="Adam's coefficients, as 0.9,0.999; repeatable.")] = None,
+    decay: Annotated[list[float] | None, Option(help="Step t has lr * exp(-decay * t); repeatable.")] = None,
     eps: Eps = None,
     plot: Plot = None,
     animate: Annotated[Path | None, Option(help="Draw the paths step by step to this .gif file.")] = None,
@@ -60,7 +61,7 @@ def trace(
     check_outputs(plot=plot)
     if animate:
         require_picture_path(animate, ANIMATIONS)
-    beta_pair = _numbers(betas, "--betas")
+    beta_pairs = [_numbers(pair, "--betas") or () for pair in betas] if betas else None
     point = _numbers(start, "--start")
     folder = new_run(logdir, "trace")
     with watching(folder) as callback:
@@ -74,8 +75,9 @@ def trace(
             optimizers,
             momentum=momentum,
             gamma=gamma,
-            betas=beta_pair,
+            betas=beta_pairs,
             eps=eps,
+            decay=decay,
             device=device,
             callback=callback,
         )

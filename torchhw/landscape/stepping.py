@@ -61,7 +61,7 @@ class ReplayedRule:
     ) -> None:
         self.kind, self.program = kind, program_of(kind, settings)
         self.settings = {**settings, **(varied or {})}
-        self.taken = 0
+        self.label, self.taken = kind.__name__, 0
         self._values: dict[Node, Any] = {}  # of every node in the last step
         self._kept: dict[Node, Any] = {old: old.value for old, _ in self.program.updates}
         in_use = {name: node for name, node in Recorder(kind).states.items() if node in self._kept}
@@ -74,9 +74,15 @@ class ReplayedRule:
         for node in needed:
             if not changing.isdisjoint(node.operands):
                 changing.add(node)
-        self._fixed = replay((node for node in needed if node not in changing), {}, self.settings)
+        self._fixed_nodes = [node for node in needed if node not in changing]
+        self._fixed = replay(self._fixed_nodes, {}, self.settings)
         self._step_nodes = [node for node in self.program.nodes if node in changing and node.operands]
         self._rate_nodes = [node for node in needed if node in changing and node not in self.program.nodes]
+
+    def set_lr(self, lr: float) -> None:
+        """The step size from now on."""
+        self.settings["lr"] = lr
+        self._fixed = replay(self._fixed_nodes, {}, self.settings)
 
     def step(self, x: Tensor, g: Tensor) -> Tensor:
         """The new x."""

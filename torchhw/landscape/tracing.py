@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchhw.errors import InputError, require_count
+from torchhw.errors import require_count
 from torchhw.landscape.stepping import (
     MAX_COORDINATES,
     MAX_STEPS,
@@ -23,9 +23,11 @@ from torchhw.landscape.stepping import (
     read_back,
 )
 from torchhw.landscape.surface import Function, Surface
-from torchhw.optim import RuleOptimizer
-from torchhw.optim.choice import settings_of
+from torchhw.landscape.variants import Variant, variants
+from torchhw.optim.schedule import decayed
 from torchhw.progress import Callback, Progress, silent
+
+OneOrSeveral = float | Sequence[float] | np.ndarray
 
 _MOST_RATE_CURVES = 8  # the callback gets the effective learning rates of the first variables only
 _FEWEST_VALUES = 3  # that can show whether a rise is growing
@@ -37,7 +39,7 @@ class Path:
 
     Attributes:
         label: The name of the optimizer's class.
-        settings: The rule's hyperparameters, with the defaults filled in.
+        settings: The rule's hyperparameters, with the defaults filled in, and the decay if there is one.
         points: The points, as (step, variable).
         values: The function's value at each point.
         gradients: The gradient at each point, so row t drives step t + 1.
@@ -72,7 +74,8 @@ class Trace:
 
     Attributes:
         surface: The function and the start.
-        runs: Each optimizer's `Path`, by its name in lower case.
+        runs: Each optimizer's `Path`, by its name in lower case. If it has several, their names add the
+            settings that differ, as in "gd(lr=0.01)".
 
     Example:
         >>> from torchhw.landscape import trace
@@ -88,14 +91,15 @@ class Trace:
 def trace(
     function: Function = "bowl",
     start: Sequence[float] | None = None,
-    lr: float | Mapping[str, float] | None = None,
+    lr: OneOrSeveral | Mapping[str, OneOrSeveral] | None = None,
     steps: int = 50,
     optimizers: Optimizers = None,
     *,
-    momentum: float | None = None,
-    gamma: float | None = None,
-    betas: Sequence[float] | None = None,
-    eps: float | None = None,
+    momentum: OneOrSeveral | None = None,
+    gamma: OneOrSeveral | None = None,
+    betas: Sequence[float] | Sequence[Sequence[float]] | None = None,
+    eps: OneOrSeveral | None = None,
+    decay: OneOrSeveral | None = None,
     device: str | torch.device = "cpu",
     callback: Callback = silent,
     **hyperparameters: Any,
@@ -103,13 +107,14 @@ def trace(
     """Follow optimizers step by step on a function, in float64.
 
     Step k = 1, 2, … is `x, states = rule(x, ∇f(x), states)`, from states of zero.
-    Each optimizer takes those of the hyperparameters that its rule has.
+    Each optimizer takes those of the hyperparameters that its rule has. `lr`, `momentum`, `gamma`,
+    `betas`, `eps` and `decay` may be lists: there is a run for each combination, and at most 64 in all.
 
     Args:
         function: A name in `NAMED`, a formula such as "50x^2 + y^2", or a Python function that returns one
             number as a tensor. It takes one tensor for each variable, or one vector of them all.
         start: A number for each variable. By default a named function's own start, or else all ones.
-        lr: One step size, or one for each optimizer's name, in any letter case. By default a named
+        lr: The step size, or a dictionary of them by optimizer, in any letter case. By default a named
             function's own, or else 0.1.
         steps: How many steps to take.
         optimizers: A name, a subclass of `RuleOptimizer`, or a list of these. By default all five.
@@ -117,6 +122,8 @@ def trace(
         gamma: RMSProp's coefficient; by default 0.9.
         betas: Adam's two coefficients; by default (0.9, 0.999).
         eps: The eps of AdaGrad, RMSProp and Adam; by default 1e-8.
+        decay: Step t = 1, 2, … has the step size `lr * exp(-decay * t)`; by default 0. A rule with a
+            hyperparameter of this name is given the value instead.
         device: Where to compute. Any tensors that `function` holds must be there.
         callback: Is given each step's loss and effective learning rates; from a GPU, 100 steps at a time.
         **hyperparameters: Any others that a rule of your own takes.
@@ -133,36 +140,16 @@ def trace(
         >>> traced = trace("50x^2 + y^2", start=[1, 1], lr=0.1, steps=2, optimizers="gd")
         >>> traced.runs["gd"].points.round(6).tolist()
         [[1.0, 1.0], [-9.0, 0.8], [81.0, 0.64]]
+        >>> list(trace("bowl", optimizers=["gd", "momentum"], momentum=[0.5, 0.9]).runs)
+        ['gd', 'momentum(momentum=0.5)', 'momentum(momentum=0.9)']
     """
     surface = Surface.of(function, start, device)
     require_count("steps", steps, 0, min(MAX_STEPS, MAX_COORDINATES // len(surface.start)))
     hyperparameters = given(momentum=momentum, gamma=gamma, betas=betas, eps=eps) | hyperparameters
     choices = chosen(optimizers, hyperparameters)
-    lrs = _step_sizes(lr, list(choices), surface.lr)
-    settings = {  # all are checked before any runs
-        name: settings_of(choice.kind, lrs[name], choice.hyperparameters) for name, choice in choices.items()
-    }
-    runs = {
-        name: _follow(surface, choice.kind, settings[name], steps, name, callback)
-        for name, choice in choices.items()
-    }
+    planned = variants(choices, lr, surface.lr, decay)  # all are checked before any runs
+    runs = {name: _follow(surface, variant, steps, name, callback) for name, variant in planned.items()}
     return Trace(surface, runs)
-
-
-def _step_sizes(lr: Any, names: list[str], default: float) -> dict[str, Any]:
-    """What `lr` gives each optimizer."""
-    if not isinstance(lr, Mapping):
-        return dict.fromkeys(names, default if lr is None else lr)
-    by_lower_case = {name.lower(): name for name in names}
-    found = {}
-    for key, value in lr.items():
-        name = by_lower_case.get(str(key).lower())
-        if name is None:
-            raise InputError(f"lr names {key!r}, but the chosen optimizers are {', '.join(names)}")
-        if name in found:
-            raise InputError(f"lr names {name} twice")
-        found[name] = value
-    return dict.fromkeys(names, default) | found
 
 
 def _row_type(variables: int, states: int) -> np.dtype[np.void]:
@@ -178,49 +165,46 @@ def _row_type(variables: int, states: int) -> np.dtype[np.void]:
     )
 
 
-def _rows(surface: Surface, rule: ReplayedRule) -> Iterator[Tensor]:
+def _rows(surface: Surface, variant: Variant) -> Iterator[Tensor]:
     """The descent itself, without end: a row for the start, and one after each step."""
+    rule, first_lr = variant.rule, variant.rule.settings["lr"]
     x = surface.starts(1)
     rate = torch.full_like(x, torch.nan)
-    while True:
+    for step in count(1):
         value, gradient = surface.value_and_gradient(x)
         yield torch.cat([x, value[None], gradient, rate, *rule.states(x)]).ravel()
+        if variant.decay:
+            rule.set_lr(decayed(first_lr, variant.decay, step))
         moved = rule.step(x, gradient)
         x, rate = moved, rule.effective_lr(x, gradient)
 
 
-def _follow(
-    surface: Surface,
-    kind: type[RuleOptimizer],
-    settings: Mapping[str, Any],
-    steps: int,
-    name: str,
-    callback: Callback,
-) -> Path:
+def _follow(surface: Surface, variant: Variant, steps: int, name: str, callback: Callback) -> Path:
     """Record a run until its last step, or its last finite point."""
-    rule = ReplayedRule(kind, settings)
+    rule = variant.rule
+    settings = rule.shown_settings() | ({"decay": variant.decay} if variant.decay else {})
     rows = np.empty(steps + 1, _row_type(len(surface.variables), len(rule.state_names)))
     as_numbers = rows.view(float).reshape(len(rows), -1)  # the same memory, without the names
-    descent = islice(_rows(surface, rule), len(rows))
+    descent = islice(_rows(surface, variant), len(rows))
     for step, numbers in enumerate(read_back(descent, STEPS_PER_READ)):
         as_numbers[step] = numbers
         row = rows[step]
         if not (math.isfinite(row["value"]) and np.isfinite(row["point"]).all()):
-            return _path(rule, rows[:step], overflowed=True)
+            return _path(rule, settings, rows[:step], overflowed=True)
         curves = {"loss": row["value"]}
         if step > 0:
             rates = zip(surface.variables[:_MOST_RATE_CURVES], row["effective_lr"])
             curves |= {f"effective_lr/{variable}": rate for variable, rate in rates}
         callback(Progress(name, step, steps, curves))
-    return _path(rule, rows, overflowed=False)
+    return _path(rule, settings, rows, overflowed=False)
 
 
-def _path(rule: ReplayedRule, rows: np.ndarray, overflowed: bool) -> Path:
+def _path(rule: ReplayedRule, settings: dict[str, Any], rows: np.ndarray, overflowed: bool) -> Path:
     values, gradients = torch.from_numpy(rows["value"]), torch.from_numpy(rows["gradient"])
     exploded = bool(blown_up(values[-1], gradients[-1].norm(), values[0], gradients[0].norm()))
     return Path(
-        label=rule.kind.__name__,
-        settings=rule.shown_settings(),
+        label=rule.label,
+        settings=settings,
         points=rows["point"],
         values=rows["value"],
         gradients=rows["gradient"],

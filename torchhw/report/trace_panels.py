@@ -7,15 +7,16 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from torchhw.report.figures import literal, style_of
+from torchhw.report.figures import literal
 from torchhw.report.protocols import RunLike, SurfaceLike, TraceLike
+from torchhw.report.trace_styles import staggered, styles_of
 
 _FAR = 1e30  # matplotlib overflows on a diverged run's numbers
 _OPENING_ROWS = 3  # if every run diverged, the scale is that of the start and two steps
 _FEW_STEPS = 3  # a trace this short is read point by point, so all of its points are in view
 _CLOSE_UP_BOX = (0.56, 0.62, 0.42, 0.3)  # left, bottom, width and height, as shares of the paths' panel
 _CLOSE_UP_SHARE = 0.1  # runs that span less of the panel than this are hard to tell apart
-_PATH_MARKERS, _RATE_MARKERS = 25, 8  # about this many on a line
+_RATE_MARKERS = 8  # about this many on a line
 _GRID_POINTS = 101  # along each axis of the contours
 # A contour has this share of the picture below it. Squaring crowds them round the minimum.
 _CONTOUR_SHARES = np.linspace(0.08, 0.98, 14) ** 2
@@ -63,7 +64,7 @@ def draw_paths(axes: Axes, trace: TraceLike) -> list[Line2D]:
     axes.set(xlim=(across[0], across[-1]), xlabel=literal(surface.variables[0]), title=_paths_title(surface))
 
     lines = []
-    for run, style in zip(trace.runs.values(), _styles(trace)):
+    for run, style in zip(trace.runs.values(), styles_of(trace)):
         xy = np.column_stack([run.points, run.values]) if has_one_variable else run.points[:, :2]
         lines += axes.plot(*xy[: frame.rows_in_reach(run.points)].clip(-_FAR, _FAR).T, **style)
     start = np.asarray(lines[0].get_xydata())[0]
@@ -73,7 +74,7 @@ def draw_paths(axes: Axes, trace: TraceLike) -> list[Line2D]:
 
 def draw_close_up(axes: Axes, trace: TraceLike) -> None:
     """An inset of the runs that did not diverge, where the others have shrunk them to a speck."""
-    calm = [(run, style) for run, style in zip(trace.runs.values(), _styles(trace)) if not run.diverged]
+    calm = [(run, style) for run, style in zip(trace.runs.values(), styles_of(trace)) if not run.diverged]
     if not calm or len(trace.surface.variables) == 1:
         return
     frame = _Frame.around(np.concatenate([run.points[:, :2] for run, _ in calm]).clip(-_FAR, _FAR))
@@ -129,16 +130,16 @@ def draw_losses(axes: Axes, trace: TraceLike) -> None:
     bottom = max(heights.min(initial=top), top * _PRECISION)
     axes.set_ylim(bottom / 3, top * 10)
     far_below, far_above = top * 1e-30, top * 1e10  # outside the panel, but finite on a log scale
-    for run, style in zip(trace.runs.values(), _styles(trace)):
+    for run, style in zip(trace.runs.values(), styles_of(trace)):
         axes.plot((run.values - floor).clip(far_below, far_above), **style)
     axes.grid(alpha=0.25)
 
 
 def draw_rates(axes: Axes, trace: TraceLike) -> None:
     """Each run's effective learning rates, with a kind of dash for each of the first variables."""
-    for place, (run, style) in enumerate(zip(trace.runs.values(), _styles(trace))):
+    for place, (run, style) in enumerate(zip(trace.runs.values(), styles_of(trace))):
         # Here whole runs often coincide, so their markers are set further apart.
-        style["markevery"] = _staggered(3 * place, len(run.values) // _RATE_MARKERS)
+        style["markevery"] = staggered(3 * place, len(run.values) // _RATE_MARKERS)
         for rates, dashes in zip(run.effective_lrs.T, _DASHES):
             positive = np.where(rates > 0, rates.clip(1 / _FAR, _FAR), np.nan)
             axes.plot(positive, linestyle=dashes, **style)
@@ -151,27 +152,6 @@ def draw_rates(axes: Axes, trace: TraceLike) -> None:
     ]
     axes.legend(handles=keys, loc="best")
     axes.grid(alpha=0.25)
-
-
-def _styles(trace: TraceLike) -> list[dict[str, Any]]:
-    """How each run's line looks, in every panel."""
-    styles = []
-    for place, (name, run) in enumerate(trace.runs.items()):
-        style = style_of(name, list(trace.runs))
-        style.update(markersize=3.5, markevery=_staggered(place, len(run.values) // _PATH_MARKERS))
-        label = f"{literal(run.label)}, lr {run.settings['lr']:g}"
-        if run.diverged:
-            style.update(label=f"{label} (diverged)", linewidth=0.8, alpha=0.6)
-        else:
-            style.update(label=label, linewidth=1.4, alpha=0.9)
-        styles.append(style)
-    return styles
-
-
-def _staggered(place: int, spacing: int) -> tuple[int, int]:
-    """The first marked step and the spacing. Lines on top of each other start apart, so that all show."""
-    spacing = max(1, spacing)
-    return place % spacing, spacing
 
 
 def _rows_in_scale(trace: TraceLike, rows_of: Callable[[RunLike], np.ndarray]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The pictures of a trace: a figure of three panels, and an animation of the first."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -19,6 +20,8 @@ __all__ = ["animate_trace", "plot_trace", "trace_figure"]
 
 _MOST_FRAMES = 60
 _FRAME_MILLISECONDS = 100
+_KEY_INCHES, _LETTER_INCHES, _ROW_INCHES = 0.5, 0.07, 0.21  # of a legend in matplotlib's 10-point type
+_ROWS_THAT_FIT = 3  # of the legend, without crowding the panels
 
 
 def plot_trace(trace: TraceLike, path: PathLike) -> None:
@@ -117,4 +120,10 @@ def _frames(canvas: FigureCanvasAgg, axes: Axes, lines: list[Line2D]) -> Iterato
 
 
 def _add_legend(figure: Figure, axes: Axes, columns: int) -> None:
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=columns, frameon=False)
+    """Below the panels, in fewer columns if the labels are long. The figure grows to hold its rows."""
+    lines, labels = axes.get_legend_handles_labels()
+    column_inches = _KEY_INCHES + _LETTER_INCHES * max(map(len, labels))
+    columns = max(1, min(columns, int(figure.get_figwidth() / column_inches)))
+    extra_rows = max(0, math.ceil(len(labels) / columns) - _ROWS_THAT_FIT)
+    figure.set_figheight(figure.get_figheight() + _ROW_INCHES * extra_rows)
+    figure.legend(lines, labels, loc="outside lower center", ncols=columns, frameon=False)

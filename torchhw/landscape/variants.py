@@ -1,0 +1,91 @@
+"""The runs of a trace: one for each optimizer and each combination of the values that it was given."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import product
+from numbers import Real
+from typing import Any, NamedTuple
+
+from torchhw.errors import InputError, require_non_negative
+from torchhw.landscape.stepping import Choice, ReplayedRule, hyperparameters_of
+from torchhw.optim.choice import settings_of
+
+MAX_RUNS = 64  # a picture can tell no more apart, and `sweep` is made for thousands
+_MAY_BE_SEVERAL = ("lr", "momentum", "gamma", "betas", "eps", "decay")  # a rule's others may be tuples
+
+
+class Variant(NamedTuple):
+    """One run, checked and ready for its first step."""
+
+    rule: ReplayedRule
+    decay: float
+
+
+def variants(choices: Mapping[str, Choice], lr: Any, default_lr: float, decay: Any) -> dict[str, Variant]:
+    """Each run by name: its optimizer's, with the settings in which that optimizer's runs differ."""
+    lrs = _step_sizes(lr, list(choices), default_lr)
+    decays = {} if decay is None else {"decay": decay}
+    grids = {}
+    for name, choice in choices.items():
+        settings = {"lr": lrs[name], **choice.hyperparameters, **decays}
+        grids[name] = {setting: _values(setting, given) for setting, given in settings.items()}
+    count = sum(math.prod(map(len, grid.values())) for grid in grids.values())
+    if count > MAX_RUNS:
+        raise InputError(f"these settings make {count:,} runs; the limit is {MAX_RUNS}, so use sweep")
+
+    found = {}
+    for name, grid in grids.items():
+        for combination in product(*grid.values()):
+            settings = dict(zip(grid, combination))
+            varied = ", ".join(f"{key}={value}" for key, value in settings.items() if len(grid[key]) > 1)
+            found[f"{name}({varied})" if varied else name] = _variant(choices[name], settings)
+    return found
+
+
+def _variant(choice: Choice, settings: Mapping[str, Any]) -> Variant:
+    options = dict(settings)
+    lr = options.pop("lr")
+    has_own_decay = "decay" in hyperparameters_of(choice.kind)
+    decay = 0.0 if has_own_decay else options.pop("decay", 0.0)
+    if not isinstance(decay, Real):
+        raise InputError(f"decay must be a number; got {decay!r}")
+    require_non_negative("decay", float(decay))
+    return Variant(ReplayedRule(choice.kind, settings_of(choice.kind, lr, options)), float(decay))
+
+
+def _step_sizes(lr: Any, names: list[str], default: float) -> dict[str, Any]:
+    """What `lr` gives each optimizer."""
+    if not isinstance(lr, Mapping):
+        return dict.fromkeys(names, default if lr is None else lr)
+    by_lower_case = {name.lower(): name for name in names}
+    found = {}
+    for key, value in lr.items():
+        name = by_lower_case.get(str(key).lower())
+        if name is None:
+            raise InputError(f"lr names {key!r}, but the chosen optimizers are {', '.join(names)}")
+        if name in found:
+            raise InputError(f"lr names {name} twice")
+        found[name] = value
+    return dict.fromkeys(names, default) | found
+
+
+def _values(setting: str, given: Any) -> list[Any]:
+    """One value or several, in the order given and without repeats. One value of `betas` is a pair."""
+    if setting not in _MAY_BE_SEVERAL:
+        return [given]
+    plain = _plain(given)
+    if plain == ():
+        raise InputError(f"{setting} is empty")
+    is_list = isinstance(plain, tuple)
+    is_one_pair = setting == "betas" and is_list and not isinstance(plain[0], tuple)
+    if is_one_pair or not is_list:
+        return [plain]
+    return [value for place, value in enumerate(plain) if value not in plain[:place]]
+
+
+def _plain(value: Any) -> Any:
+    """Python's numbers and tuples, from lists, arrays and tensors."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    is_sequence = isinstance(value, Sequence) and not isinstance(value, (str, bytes))
+    return tuple(map(_plain, value)) if is_sequence else value

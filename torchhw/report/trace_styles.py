@@ -1,0 +1,47 @@
+"""How each run of a trace looks, and what the legend calls it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torchhw.report.figures import BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION, literal, style_of
+from torchhw.report.protocols import RunLike, TraceLike
+
+_PATH_MARKERS = 25  # about this many on a line
+# 8 and 9 share no factor, so stepping through both gives 72 different pairs: more than a trace has runs.
+_COLORS = (BLUE, ORANGE, GREEN, PURPLE, VERMILION, SKY, "#000000", "#777777")
+_MARKERS = "os^DvPX*<"
+_COEFFICIENTS = ("momentum", "gamma", "betas")
+
+
+def styles_of(trace: TraceLike) -> list[dict[str, Any]]:
+    """Each run's line, the same in every panel. Optimizers keep their colours if each runs only once."""
+    runs = list(trace.runs.values())
+    has_repeats = len({run.label for run in runs}) < len(runs)
+    styles = []
+    for place, (name, run) in enumerate(trace.runs.items()):
+        if has_repeats:
+            style = {"color": _COLORS[place % len(_COLORS)], "marker": _MARKERS[place % len(_MARKERS)]}
+        else:
+            style = style_of(name, list(trace.runs))
+        markers = {"markersize": 3.5, "markevery": staggered(place, len(run.values) // _PATH_MARKERS)}
+        weight = {"linewidth": 0.8, "alpha": 0.6} if run.diverged else {"linewidth": 1.4, "alpha": 0.9}
+        styles.append({**style, **markers, **weight, "label": _label(run, runs)})
+    return styles
+
+
+def _label(run: RunLike, runs: Sequence[RunLike]) -> str:
+    """The step size and its decay; among runs of one optimizer, also its coefficient and all that differs."""
+    siblings = [other for other in runs if other.label == run.label and other is not run]
+    parts = [literal(run.label)]
+    for name, value in run.settings.items():
+        differs = any(other.settings.get(name) != value for other in siblings)
+        if name in ("lr", "decay") or differs or (siblings and name in _COEFFICIENTS):
+            parts.append(literal(f"{name} {value:g}" if isinstance(value, float) else f"{name} {value}"))
+    label = ", ".join(parts)
+    return f"{label} (diverged)" if run.diverged else label
+
+
+def staggered(place: int, spacing: int) -> tuple[int, int]:
+    """The first marked step and the spacing. Lines on top of each other start apart, so that all show."""
+    spacing = max(1, spacing)
+    return place % spacing, spacing
