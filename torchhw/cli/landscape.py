@@ -172,7 +172,7 @@ def sweep(
         from torchhw.report.sweep_plot import plot_sweep
 
         plot_sweep(swept, plot)
-    lines = [*_sweep_lines(swept), *written_note(plot), *curves_note(folder)]
+    lines = [*repr(swept).splitlines(), *written_note(plot), *curves_note(folder)]
     show(as_json, {**_sweep_json(swept), "logdir": folder}, lines)
 
 
@@ -192,21 +192,3 @@ def _sweep_json(swept: "Sweep") -> dict[str, Any]:
             for name, each in swept.maps.items()
         },
     }
-
-
-def _sweep_lines(swept: "Sweep") -> Iterator[str]:
-    yield f"{swept.surface.title}: steps until the gradient stays below {swept.tolerance:g} of its start"
-    header = ("optimizer", "runs", "converged", "diverged", "best lr", "with", "steps")
-    yield from table(header, _sweep_rows(swept))
-
-
-def _sweep_rows(swept: "Sweep") -> Iterator[list[object]]:
-    for each in swept.maps.values():
-        best = each.best
-        converged = each.steps > 0  # the others are NaN
-        counts = [f"{count:,}" for count in (each.steps.size, converged.sum(), each.diverged.sum())]
-        if best["lr"] is None:
-            yield [each.label, *counts, "-", "", "-"]
-        else:
-            other = f"{each.coefficient} {best[each.coefficient]:g}" if each.coefficient else ""
-            yield [each.label, *counts, f"{best['lr']:.4g}", other, best["steps"]]

@@ -2,8 +2,9 @@
 
 from torchhw.landscape.formula import Formula
 from torchhw.landscape.maps import Map, Sweep
+from torchhw.landscape.paths import Path, Trace
 from torchhw.landscape.surface import NAMED, Surface
 from torchhw.landscape.sweeping import sweep
-from torchhw.landscape.tracing import Path, Trace, trace
+from torchhw.landscape.tracing import trace
 
 __all__ = ["NAMED", "Formula", "Map", "Path", "Surface", "Sweep", "Trace", "sweep", "trace"]

@@ -1,13 +1,18 @@
 """The results of a sweep."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from torchhw.landscape.surface import Surface
+from torchhw.report.result_table import ResultTable, ShownAsTable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Map:
     """One optimizer's results, in matrices with a row for each coefficient and a column for each step size.
 
@@ -43,6 +48,10 @@ class Map:
     residuals: np.ndarray
     theory: np.ndarray | None
 
+    def __repr__(self) -> str:
+        runs, converged, diverged = _counts(self)
+        return f"<Map of {self.label}: {runs} runs, {converged} converged, {diverged} diverged>"
+
     @property
     def best(self) -> dict[str, float | None]:
         """The setting that converges in the fewest steps; of equals, the one with the least residual.
@@ -71,9 +80,9 @@ class Map:
         return np.where(first_diverged > 0, self.lrs[first_diverged - 1], np.nan)
 
 
-@dataclass(frozen=True)
-class Sweep:
-    """What `sweep` returns: a map of the hyperparameters for each optimizer.
+@dataclass(frozen=True, repr=False)
+class Sweep(ShownAsTable):
+    """What `sweep` returns: a map of the hyperparameters for each optimizer. It shows as a table.
 
     Attributes:
         surface: The function and the start.
@@ -92,3 +101,30 @@ class Sweep:
     steps: int
     tolerance: float
     maps: dict[str, Map]
+
+    def plot(self) -> "Figure":
+        """Draw where each optimizer converges, and how fast. Returns the matplotlib Figure."""
+        from torchhw.report.sweep_plot import sweep_figure
+
+        return sweep_figure(self)
+
+    def _table(self) -> ResultTable:
+        title = f"{self.surface.title}: steps until the gradient stays below {self.tolerance:g} of its start"
+        header = ("optimizer", "runs", "converged", "diverged", "best lr", "with", "steps")
+        rows = [(each.label, *_counts(each), *_best_cells(each)) for each in self.maps.values()]
+        return ResultTable(title, header, rows)
+
+
+def _counts(result: Map) -> list[str]:
+    """How many runs there are, how many converged, and how many diverged."""
+    converged = ~np.isnan(result.steps)
+    return [f"{count:,}" for count in (result.steps.size, converged.sum(), result.diverged.sum())]
+
+
+def _best_cells(result: Map) -> list[str]:
+    """The best run's step size, coefficient and steps."""
+    best = result.best
+    if best["lr"] is None:
+        return ["-", "", "-"]
+    coefficient = f"{result.coefficient} {best[result.coefficient]:g}" if result.coefficient else ""
+    return [f"{best['lr']:.4g}", coefficient, str(best["steps"])]

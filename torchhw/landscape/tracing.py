@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchhw.errors import require_count
+from torchhw.landscape.paths import Path, Trace
 from torchhw.landscape.stepping import (
     MAX_COORDINATES,
     MAX_STEPS,
@@ -31,61 +31,6 @@ OneOrSeveral = float | Sequence[float] | np.ndarray
 
 _MOST_RATE_CURVES = 8  # the callback gets the effective learning rates of the first variables only
 _FEWEST_VALUES = 3  # that can show whether a rise is growing
-
-
-@dataclass(frozen=True)
-class Path:
-    """One optimizer's run. Row t of each array is after t steps, and the run ends at its last finite point.
-
-    Attributes:
-        label: The name of the optimizer's class.
-        settings: The rule's hyperparameters, with the defaults filled in, and the decay if there is one.
-        points: The points, as (step, variable).
-        values: The function's value at each point.
-        gradients: The gradient at each point, so row t drives step t + 1.
-        states: Each of the rule's states as (step, variable), by the rule's own name for it.
-        effective_lrs: The factor on the gradient in the step that led to each point, as (step, variable).
-            It is lr for GD, and lr / sqrt(s + eps) for AdaGrad. Row 0 is NaN.
-        diverged: Whether the value stopped being finite, grew to a million times the function's size near
-            the start, or rose ever faster through the second half of the run.
-
-    Example:
-        >>> from torchhw.landscape import trace
-        >>> path = trace("x^2", lr=0.25, steps=2, optimizers="momentum", momentum=0.5).runs["momentum"]
-        >>> path.points.tolist()
-        [[1.0], [0.5], [0.0]]
-        >>> path.states["v"].tolist()
-        [[0.0], [2.0], [2.0]]
-    """
-
-    label: str
-    settings: dict[str, Any]
-    points: np.ndarray
-    values: np.ndarray
-    gradients: np.ndarray
-    states: dict[str, np.ndarray]
-    effective_lrs: np.ndarray
-    diverged: bool
-
-
-@dataclass(frozen=True)
-class Trace:
-    """What `trace` returns: several optimizers' paths from one start.
-
-    Attributes:
-        surface: The function and the start.
-        runs: Each optimizer's `Path`, by its name in lower case. If it has several, their names add the
-            settings that differ, as in "gd(lr=0.01)".
-
-    Example:
-        >>> from torchhw.landscape import trace
-        >>> traced = trace("bowl", lr=0.1, steps=10)
-        >>> [name for name, path in traced.runs.items() if path.diverged]
-        ['gd', 'momentum']
-    """
-
-    surface: Surface
-    runs: dict[str, Path]
 
 
 def trace(

@@ -42,9 +42,9 @@ def literal(text: str, width: int = 60) -> str:
 
 def new_figure(width: float, height: float) -> "Figure":
     """A figure of this size in inches, apart from pyplot: it opens no window, and needs no closing."""
-    from matplotlib.figure import Figure
+    from torchhw.report.notebook_figure import NotebookFigure
 
-    return Figure(figsize=(width, height), dpi=110, layout="constrained")
+    return NotebookFigure(figsize=(width, height), dpi=110, layout="constrained")
 
 
 def require_picture_path(path: PathLike, endings: tuple[str, ...] = PICTURES) -> None:

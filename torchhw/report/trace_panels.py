@@ -11,6 +11,8 @@ from torchhw.report.figures import literal
 from torchhw.report.protocols import RunLike, SurfaceLike, TraceLike
 from torchhw.report.trace_styles import staggered, styles_of
 
+Limits = tuple[float, float] | None
+
 _FAR = 1e30  # matplotlib overflows on a diverged run's numbers
 _OPENING_ROWS = 3  # if every run diverged, the scale is that of the start and two steps
 _FEW_STEPS = 3  # a trace this short is read point by point, so all of its points are in view
@@ -40,6 +42,12 @@ class _Frame(NamedTuple):
         least_margin = 0.5 * (1 + abs(low)) if nothing_moved else 0.1 * spans.max()
         return cls(low, high, np.maximum(0.15 * spans, least_margin))
 
+    def widened(self, variable: int, least: float, greatest: float) -> "_Frame":
+        """A frame that also holds this range of one variable."""
+        low, high = self.low.copy(), self.high.copy()
+        low[variable], high[variable] = min(low[variable], least), max(high[variable], greatest)
+        return self._replace(low=low, high=high)
+
     def ticks(self) -> np.ndarray:
         """For each variable, evenly spaced values from edge to edge."""
         return np.linspace(self.low - self.margin, self.high + self.margin, _GRID_POINTS).T
@@ -51,16 +59,23 @@ class _Frame(NamedTuple):
         return int(is_far.argmax()) + 1 if is_far.any() else len(points)
 
 
-def draw_paths(axes: Axes, trace: TraceLike) -> list[Line2D]:
+def draw_paths(axes: Axes, trace: TraceLike, xlim: Limits = None, ylim: Limits = None) -> list[Line2D]:
     """Each run over the function's contours or, with one variable, over its graph. Returns their lines."""
     surface = trace.surface
     has_one_variable = len(surface.variables) == 1
     frame = _Frame.around(_rows_in_scale(trace, lambda run: run.points[:, :2]))
-    across, *up = frame.ticks()
+    ticks = frame.ticks()
+    for variable, limits in enumerate((xlim, ylim)[: len(ticks)]):
+        if limits is not None:
+            ticks[variable] = np.linspace(*limits, _GRID_POINTS)
+            frame = frame.widened(variable, *limits)
+    across, *up = ticks
     if has_one_variable:
         _draw_graph(axes, surface, across)
     else:
         _draw_contours(axes, surface, across, *up)
+    if ylim is not None:
+        axes.set_ylim(*ylim)
     axes.set(xlim=(across[0], across[-1]), xlabel=literal(surface.variables[0]), title=_paths_title(surface))
 
     lines = []

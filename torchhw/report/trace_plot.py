@@ -11,9 +11,10 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
+from torchhw.errors import InputError
 from torchhw.report.figures import ANIMATIONS, new_figure, require_picture_path, save_figure
 from torchhw.report.protocols import TraceLike
-from torchhw.report.trace_panels import draw_close_up, draw_losses, draw_paths, draw_rates
+from torchhw.report.trace_panels import Limits, draw_close_up, draw_losses, draw_paths, draw_rates
 from torchhw.storage.files import PathLike, replacing
 
 __all__ = ["animate_trace", "plot_trace", "trace_figure"]
@@ -42,7 +43,7 @@ def plot_trace(trace: TraceLike, path: PathLike) -> None:
     save_figure(trace_figure(trace), path)
 
 
-def trace_figure(trace: TraceLike) -> Figure:
+def trace_figure(trace: TraceLike, xlim: Limits = None, ylim: Limits = None) -> Figure:
     """Draw the paths over the function's contours, the losses, and the effective learning rates.
 
     A diverged run is drawn faintly, and sets the scale only in a trace of up to three steps. Of more than
@@ -50,6 +51,8 @@ def trace_figure(trace: TraceLike) -> Figure:
 
     Args:
         trace: What `torchhw.landscape.trace` returned.
+        xlim: The least and the greatest value of the first variable in the paths' panel.
+        ylim: The same for the second variable or, if there is only one, for the function's value.
 
     Returns:
         The figure.
@@ -62,14 +65,28 @@ def trace_figure(trace: TraceLike) -> Figure:
     """
     figure = new_figure(13, 4.8)
     paths, losses, rates = figure.subplots(1, 3, width_ratios=(1.25, 1, 1))
-    draw_paths(paths, trace)
-    draw_close_up(paths, trace)
+    draw_paths(paths, trace, _checked("xlim", xlim), _checked("ylim", ylim))
+    if xlim is None and ylim is None:
+        draw_close_up(paths, trace)
     draw_losses(losses, trace)
     draw_rates(rates, trace)
     for axes in (losses, rates):
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     _add_legend(figure, paths, columns=5)
     return figure
+
+
+def _checked(name: str, limits: Limits) -> Limits:
+    if limits is None:
+        return None
+    refusal = InputError(f"{name} must be two finite numbers, the smaller first; got {limits!r}")
+    try:
+        least, greatest = map(float, limits)
+    except (TypeError, ValueError):
+        raise refusal from None
+    if not -math.inf < least < greatest < math.inf:
+        raise refusal
+    return least, greatest
 
 
 def animate_trace(trace: TraceLike, path: PathLike) -> None:

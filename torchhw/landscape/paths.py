@@ -1,0 +1,119 @@
+"""The results of a trace."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from torchhw.landscape.surface import Surface
+from torchhw.report.result_table import ResultTable, ShownAsTable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_COORDINATES = 4  # of a point in a table
+
+
+@dataclass(frozen=True, repr=False)
+class Path:
+    """One optimizer's run. Row t of each array is after t steps, and the run ends at its last finite point.
+
+    Attributes:
+        label: The name of the optimizer's class.
+        settings: The rule's hyperparameters, with the defaults filled in, and the decay if there is one.
+        points: The points, as (step, variable).
+        values: The function's value at each point.
+        gradients: The gradient at each point, so row t drives step t + 1.
+        states: Each of the rule's states as (step, variable), by the rule's own name for it.
+        effective_lrs: The factor on the gradient in the step that led to each point, as (step, variable).
+            It is lr for GD, and lr / sqrt(s + eps) for AdaGrad. Row 0 is NaN.
+        diverged: Whether the value stopped being finite, grew to a million times the function's size near
+            the start, or rose ever faster through the second half of the run.
+
+    Example:
+        >>> from torchhw.landscape import trace
+        >>> path = trace("x^2", lr=0.25, steps=2, optimizers="momentum", momentum=0.5).runs["momentum"]
+        >>> path.points.tolist()
+        [[1.0], [0.5], [0.0]]
+        >>> path.states["v"].tolist()
+        [[0.0], [2.0], [2.0]]
+    """
+
+    label: str
+    settings: dict[str, Any]
+    points: np.ndarray
+    values: np.ndarray
+    gradients: np.ndarray
+    states: dict[str, np.ndarray]
+    effective_lrs: np.ndarray
+    diverged: bool
+
+    def __repr__(self) -> str:
+        end = f"f = {self.values[-1]:.4g} at {_point_text(self.points[-1])} at step {len(self.points) - 1:,}"
+        verdict = ", diverged" if self.diverged else ""
+        return f"<Path of {self.label} ({_settings_text(self.settings)}): {end}{verdict}>"
+
+
+@dataclass(frozen=True, repr=False)
+class Trace(ShownAsTable):
+    """What `trace` returns: several optimizers' paths from one start. It shows as a table.
+
+    Attributes:
+        surface: The function and the start.
+        runs: Each optimizer's `Path`, by its name in lower case. If it has several, their names add the
+            settings that differ, as in "gd(lr=0.01)".
+
+    Example:
+        >>> from torchhw.landscape import trace
+        >>> traced = trace("bowl", lr=0.1, steps=10)
+        >>> [name for name, path in traced.runs.items() if path.diverged]
+        ['gd', 'momentum']
+    """
+
+    surface: Surface
+    runs: dict[str, Path]
+
+    def plot(
+        self, xlim: tuple[float, float] | None = None, ylim: tuple[float, float] | None = None
+    ) -> "Figure":
+        """Draw the paths over the contours, the losses, and the effective learning rates.
+
+        Args:
+            xlim: The least and the greatest value of the first variable in the paths' panel.
+            ylim: The same for the second variable or, if there is only one, for the function's value.
+
+        Returns:
+            The matplotlib Figure.
+
+        Example:
+            >>> from torchhw.landscape import trace
+            >>> trace("bowl", steps=5).plot(xlim=(-10, 10)).savefig("paths.png")
+        """
+        from torchhw.report.trace_plot import trace_figure
+
+        return trace_figure(self, xlim, ylim)
+
+    def _table(self) -> ResultTable:
+        rows = [
+            (
+                run.label,
+                _settings_text(run.settings),
+                _point_text(run.points[-1]),
+                f"{run.values[-1]:.4g}",
+                "diverged" if run.diverged else "",
+            )
+            for run in self.runs.values()
+        ]
+        title = f"Trace of {self.surface.title} from {_point_text(np.array(self.surface.start))}"
+        return ResultTable(title, ("optimizer", "settings", "last point", "last f", ""), rows, left=3)
+
+
+def _settings_text(settings: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in settings.items())
+
+
+def _point_text(point: np.ndarray) -> str:
+    shown = [f"{number:.4g}" for number in point[:_MOST_COORDINATES]]
+    if len(point) > _MOST_COORDINATES:
+        shown.append("…")
+    return f"({', '.join(shown)})"
