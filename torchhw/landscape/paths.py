@@ -26,7 +26,8 @@ class Path:
         gradients: The gradient at each point, so row t drives step t + 1.
         states: Each of the rule's states as (step, variable), by the rule's own name for it.
         effective_lrs: The factor on the gradient in the step that led to each point, as (step, variable).
-            It is lr for GD, and lr / sqrt(s + eps) for AdaGrad. Row 0 is NaN.
+            It is lr for GD, and lr / sqrt(s + eps) for AdaGrad. Row 0 is NaN. For one of torch's
+            optimizers it is the step over the gradient.
         diverged: Whether the value stopped being finite, grew to a million times the function's size near
             the start, or rose ever faster through the second half of the run.
 
@@ -61,7 +62,7 @@ class Trace(ShownAsTable):
     Attributes:
         surface: The function and the start.
         runs: Each optimizer's `Path`, by its name in lower case. If it has several, their names add the
-            settings that differ, as in "gd(lr=0.01)".
+            settings that differ, as in "gd(lr=0.01)". torch's are named like "torch.Adam".
 
     Example:
         >>> from torchhw.landscape import trace

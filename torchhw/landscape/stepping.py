@@ -1,6 +1,6 @@
 """What `trace` and `sweep` share: choosing rules, applying them to plain tensors, and reading the results."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,16 +38,20 @@ def given(**hyperparameters: Any) -> dict[str, Any]:
 
 def chosen(optimizers: Optimizers, hyperparameters: Mapping[str, Any]) -> dict[str, Choice]:
     """The optimizers by their names in lower case; by default all five."""
-    listed = [optimizers] if isinstance(optimizers, (str, type)) else optimizers or OPTIMIZERS
+    listed = [optimizers] if isinstance(optimizers, str) or callable(optimizers) else optimizers or OPTIMIZERS
     choices = {}
     for kind in map(optimizer_class, listed):
         takes = hyperparameters_of(kind)
         own = {name: value for name, value in hyperparameters.items() if name in takes}
         choices[kind.__name__.lower()] = Choice(kind, own)
     used = {name for choice in choices.values() for name in choice.hyperparameters}
+    require_used(hyperparameters, used)
+    return choices
+
+
+def require_used(hyperparameters: Iterable[str], used: Collection[str]) -> None:
     if unused := [name for name in hyperparameters if name not in used]:
         raise InputError(f"none of the chosen optimizers takes {', '.join(unused)}")
-    return choices
 
 
 class ReplayedRule:

@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 
 from torchhw.errors import require_count
+from torchhw.landscape.entrants import AnyOptimizers, Stepper, entrants_of
 from torchhw.landscape.paths import Path, Trace
 from torchhw.landscape.stepping import (
     MAX_COORDINATES,
     MAX_STEPS,
     STEPS_PER_READ,
-    Optimizers,
-    ReplayedRule,
     blown_up,
-    chosen,
     given,
     read_back,
 )
@@ -38,7 +36,7 @@ def trace(
     start: Sequence[float] | None = None,
     lr: OneOrSeveral | Mapping[str, OneOrSeveral] | None = None,
     steps: int = 50,
-    optimizers: Optimizers = None,
+    optimizers: AnyOptimizers = None,
     *,
     momentum: OneOrSeveral | None = None,
     gamma: OneOrSeveral | None = None,
@@ -62,7 +60,8 @@ def trace(
         lr: The step size, or a dictionary of them by optimizer, in any letter case. By default a named
             function's own, or else 0.1.
         steps: How many steps to take.
-        optimizers: A name, a subclass of `RuleOptimizer`, or a list of these. By default all five.
+        optimizers: A name, a subclass of `RuleOptimizer`, one of torch's classes, a `functools.partial` of a
+            class, or a list of these. By default all five. torch's are stepped for real.
         momentum: Momentum's coefficient; by default 0.9.
         gamma: RMSProp's coefficient; by default 0.9.
         betas: Adam's two coefficients; by default (0.9, 0.999).
@@ -91,8 +90,7 @@ def trace(
     surface = Surface.of(function, start, device)
     require_count("steps", steps, 0, min(MAX_STEPS, MAX_COORDINATES // len(surface.start)))
     hyperparameters = given(momentum=momentum, gamma=gamma, betas=betas, eps=eps) | hyperparameters
-    choices = chosen(optimizers, hyperparameters)
-    planned = variants(choices, lr, surface.lr, decay)  # all are checked before any runs
+    planned = variants(entrants_of(optimizers), surface, lr, decay, hyperparameters)  # all checked first
     runs = {name: _follow(surface, variant, steps, name, callback) for name, variant in planned.items()}
     return Trace(surface, runs)
 
@@ -144,7 +142,7 @@ def _follow(surface: Surface, variant: Variant, steps: int, name: str, callback:
     return _path(rule, settings, rows, overflowed=False)
 
 
-def _path(rule: ReplayedRule, settings: dict[str, Any], rows: np.ndarray, overflowed: bool) -> Path:
+def _path(rule: Stepper, settings: dict[str, Any], rows: np.ndarray, overflowed: bool) -> Path:
     values, gradients = torch.from_numpy(rows["value"]), torch.from_numpy(rows["gradient"])
     exploded = bool(blown_up(values[-1], gradients[-1].norm(), values[0], gradients[0].norm()))
     return Path(

@@ -7,8 +7,9 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from torchhw.errors import InputError, require_non_negative
-from torchhw.landscape.stepping import Choice, ReplayedRule, hyperparameters_of
-from torchhw.optim.choice import settings_of
+from torchhw.landscape.entrants import Entrant, Stepper
+from torchhw.landscape.stepping import require_used
+from torchhw.landscape.surface import Surface
 
 MAX_RUNS = 64  # a picture can tell no more apart, and `sweep` is made for thousands
 _MAY_BE_SEVERAL = ("lr", "momentum", "gamma", "betas", "eps", "decay")  # a rule's others may be tuples
@@ -17,18 +18,22 @@ _MAY_BE_SEVERAL = ("lr", "momentum", "gamma", "betas", "eps", "decay")  # a rule
 class Variant(NamedTuple):
     """One run, checked and ready for its first step."""
 
-    rule: ReplayedRule
+    rule: Stepper
     decay: float
 
 
-def variants(choices: Mapping[str, Choice], lr: Any, default_lr: float, decay: Any) -> dict[str, Variant]:
+def variants(
+    entrants: Mapping[str, Entrant], surface: Surface, lr: Any, decay: Any, hyperparameters: Mapping[str, Any]
+) -> dict[str, Variant]:
     """Each run by name: its optimizer's, with the settings in which that optimizer's runs differ."""
-    lrs = _step_sizes(lr, list(choices), default_lr)
+    lrs = _step_sizes(lr, list(entrants), surface.lr)
     decays = {} if decay is None else {"decay": decay}
     grids = {}
-    for name, choice in choices.items():
-        settings = {"lr": lrs[name], **choice.hyperparameters, **decays}
+    for name, entrant in entrants.items():
+        own = {setting: given for setting, given in hyperparameters.items() if entrant.takes(setting)}
+        settings = {"lr": lrs[name], **own, **decays}
         grids[name] = {setting: _values(setting, given) for setting, given in settings.items()}
+    require_used(hyperparameters, {setting for grid in grids.values() for setting in grid})
     count = sum(math.prod(map(len, grid.values())) for grid in grids.values())
     if count > MAX_RUNS:
         raise InputError(f"these settings make {count:,} runs; the limit is {MAX_RUNS}, so use sweep")
@@ -37,20 +42,20 @@ def variants(choices: Mapping[str, Choice], lr: Any, default_lr: float, decay: A
     for name, grid in grids.items():
         for combination in product(*grid.values()):
             settings = dict(zip(grid, combination))
-            varied = ", ".join(f"{key}={value}" for key, value in settings.items() if len(grid[key]) > 1)
-            found[f"{name}({varied})" if varied else name] = _variant(choices[name], settings)
+            varied = {setting: value for setting, value in settings.items() if len(grid[setting]) > 1}
+            found[entrants[name].name(varied)] = _variant(entrants[name], settings, surface)
     return found
 
 
-def _variant(choice: Choice, settings: Mapping[str, Any]) -> Variant:
+def _variant(entrant: Entrant, settings: Mapping[str, Any], surface: Surface) -> Variant:
     options = dict(settings)
     lr = options.pop("lr")
-    has_own_decay = "decay" in hyperparameters_of(choice.kind)
+    has_own_decay = entrant.takes("decay")
     decay = 0.0 if has_own_decay else options.pop("decay", 0.0)
     if not isinstance(decay, Real):
         raise InputError(f"decay must be a number; got {decay!r}")
     require_non_negative("decay", float(decay))
-    return Variant(ReplayedRule(choice.kind, settings_of(choice.kind, lr, options)), float(decay))
+    return Variant(entrant.stepper(lr, options, surface), float(decay))
 
 
 def _step_sizes(lr: Any, names: list[str], default: float) -> dict[str, Any]:
