@@ -107,7 +107,8 @@ def _trace_lines(traced: "Trace", notes: list[str]) -> Iterator[str]:
         yield ""
         verdict = ": DIVERGED" if run.diverged else ""
         yield f"{run.label} ({settings}){verdict}"
-        header = ["step", f"({variables})", "f", "gradient", *run.states, "effective lr"]
+        corrected = [f"{name} corrected" for name in run.corrected_moments]
+        header = ["step", f"({variables})", "f", "gradient", *run.states, *corrected, "effective lr"]
         yield from table(header, _steps(run), left=len(header))
     yield from notes
 
@@ -116,8 +117,10 @@ def _steps(run: "RunPath") -> Iterator[list[object]]:
     def vector(numbers: Iterable[float], digits: int = 6) -> str:
         return "(" + ", ".join(f"{number:.{digits}g}" for number in numbers) + ")"
 
+    moments = run.corrected_moments.values()
     for step, point in enumerate(run.points):
         states = [vector(state[step]) for state in run.states.values()]
+        corrected = [vector(moment[step]) if step else "" for moment in moments]
         rates = vector(run.effective_lrs[step]) if step else ""
         yield [
             step,
@@ -125,6 +128,7 @@ def _steps(run: "RunPath") -> Iterator[list[object]]:
             f"{run.values[step]:.6g}",
             vector(run.gradients[step]),
             *states,
+            *corrected,
             rates,
         ]
 

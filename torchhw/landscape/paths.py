@@ -49,6 +49,20 @@ class Path:
     effective_lrs: np.ndarray
     diverged: bool
 
+    @property
+    def corrected_moments(self) -> dict[str, np.ndarray]:
+        """Adam's and AdamW's moments after step k, without their bias: m / (1 - b1^k) and v / (1 - b2^k).
+
+        Returns:
+            "m" and "v", each as (step, variable), where row 0 is NaN. Nothing for another optimizer.
+        """
+        if self.label not in ("Adam", "AdamW") or not {"m", "v"} <= self.states.keys():
+            return {}
+        steps = np.arange(len(self.points), dtype=float)[:, None]
+        steps[0] = np.nan
+        betas = self.settings.get("betas", ())
+        return {name: self.states[name] / (1 - beta**steps) for name, beta in zip(("m", "v"), betas)}
+
     def __repr__(self) -> str:
         end = f"f = {self.values[-1]:.4g} at {_point_text(self.points[-1])} at step {len(self.points) - 1:,}"
         verdict = ", diverged" if self.diverged else ""
