@@ -9,7 +9,7 @@ from torchhw.cli.lm import COMPARISON_HEADER, comparison_json, comparison_row
 from torchhw.cli.options import RUNS, Device, Json, Seed
 from torchhw.cli.output import curves_note, show, table
 from torchhw.cli.regress import equation
-from torchhw.cli.watching import new_run, watching
+from torchhw.cli.watching import new_run, removed_if_empty, watching
 from torchhw.progress import silent
 from torchhw.runtime.device_choice import resolve_device
 
@@ -39,12 +39,13 @@ def demo(
     folder = new_run(logdir, "demo")
     if folder is None:  # under torchrun, on every rank but the first
         return
-    parts = {
-        "optimizers": _race(folder, device),
-        "language_models": _language_models(folder, device, seed),
-        "sparse_model": _sparse_model(folder, device, seed),
-        "regression": _regression(folder, device, seed),
-    }
+    with removed_if_empty(folder):
+        parts = {
+            "optimizers": _race(folder, device),
+            "language_models": _language_models(folder, device, seed),
+            "sparse_model": _sparse_model(folder, device, seed),
+            "regression": _regression(folder, device, seed),
+        }
     pictures = sorted(folder.glob("*.png"))
     lines = [line for part in parts.values() for line in (*part.lines, "")]
     lines += [f"Pictures: {', '.join(path.name for path in pictures)} in {folder}", *curves_note(folder)]

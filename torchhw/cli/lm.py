@@ -38,7 +38,7 @@ def compare(
     """Train the onehot, concat and outer models, and set each beside its optimum."""
     text.stat()  # a missing file needs no torch to be reported
     folder = new_run(logdir, "lm-compare")
-    with torchrun_group(device) as distributed, watching(folder) as callback:
+    with watching(folder) as callback, torchrun_group(device) as distributed:
         from torchhw import lm
 
         corpus = lm.Corpus.read(text, unit, encoding=encoding)
@@ -128,7 +128,7 @@ def fit(
         path.stat()
     check_outputs(out, reads=(text, valid))
     folder = new_run(logdir, "lm-fit")
-    with torchrun_group(device) as distributed, watching(folder) as callback:
+    with watching(folder) as callback, torchrun_group(device) as distributed:
         from torchhw import lm
 
         corpus = lm.Corpus.read(text, unit, encoding=encoding)

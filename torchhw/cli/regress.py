@@ -72,15 +72,15 @@ def fit(
     from torchhw.regression import Regressor, fit_table, read_table
 
     check_outputs(out, plot, reads=(path,))
-    folder = new_run(logdir, "regress-fit")
     names = None if inputs is None else _split_names(inputs)
     wanted = [target, *(names or [])]
-    data = read_table(
-        path, wanted, encoding=encoding, separator=separator, decimal=decimal, header_line=header_line
-    )
-    if inputs in data.names:  # one name, with a comma in it
-        names = [inputs]
-    with torchrun_group(device) as distributed, watching(folder) as callback:
+    folder = new_run(logdir, "regress-fit")
+    with watching(folder) as callback, torchrun_group(device) as distributed:
+        data = read_table(
+            path, wanted, encoding=encoding, separator=separator, decimal=decimal, header_line=header_line
+        )
+        if inputs in data.names:  # one name, with a comma in it
+            names = [inputs]
         model = Regressor(
             degree=degree,
             method=method,

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from torchhw.errors import InputError
@@ -32,16 +32,38 @@ def check_outputs(
 
 
 def new_run(logdir: Path | None, command: str) -> Path | None:
-    """A folder of this run's own under `logdir`: curves of two runs in one folder would be tangled."""
+    """Make a folder of this run's own under `logdir`: curves of two runs in one folder would be tangled.
+
+    Hand it straight to `watching`, which removes it again if nothing is logged.
+    """
     if logdir is None or not Ranks.current().is_first:
         return None
     name = f"{command}-{time.strftime('%Y%m%d-%H%M%S')}"
+    require_writable(logdir / "probe")
     folder, number = logdir / name, 1
-    while folder.exists():
+    while not _claim(folder):
         number += 1
         folder = logdir / f"{name}-{number}"
-    require_writable(folder)
     return folder
+
+
+def _claim(folder: Path) -> bool:
+    """Whether this call made the folder. Of several processes that try at once, just one succeeds."""
+    try:
+        folder.mkdir()
+    except FileExistsError:
+        return False
+    return True
+
+
+@contextmanager
+def removed_if_empty(folder: Path) -> Iterator[None]:
+    """Leave no folder behind for a block that wrote nothing to it, however the block ends."""
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # it is not empty, or was never made
+            folder.rmdir()
 
 
 @contextmanager
@@ -52,6 +74,7 @@ def watching(folder: Path | None, section: str = "") -> Iterator[Callback]:
         if Ranks.current().is_first:
             watchers.append(stack.enter_context(ProgressBars()))
         if folder:
+            stack.enter_context(removed_if_empty(folder))
             watchers.append(stack.enter_context(TensorBoardLog(folder, section)))
 
         def tell_all(progress: Progress) -> None:
