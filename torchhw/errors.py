@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from numbers import Integral
+from typing import Any
 
 
 class InputError(ValueError):
@@ -22,15 +23,23 @@ class InputError(ValueError):
 class DivergenceError(InputError):
     """Training blew up. The message names the step size, which was probably too large.
 
+    Attributes:
+        losses: An array of the loss at the start, and then after each epoch or step. It ends before the first
+            that was not finite.
+
     Example:
         >>> from torchhw import DivergenceError
         >>> from torchhw.regression import bgd
         >>> try:
-        ...     bgd([[1.0], [2.0], [3.0]], [2.0, 4.0, 6.0], lr=100.0, epochs=1000)
-        ... except DivergenceError:
-        ...     print("try a smaller lr")
-        try a smaller lr
+        ...     bgd([-1, 1], [-1, 1], lr=2.0, epochs=1000, init=[0, 0])
+        ... except DivergenceError as error:
+        ...     print(error.losses[:4].tolist())
+        [1.0, 9.0, 81.0, 729.0]
     """
+
+    def __init__(self, *args: object, losses: Any = ()) -> None:
+        super().__init__(*args)
+        self.losses = losses
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:

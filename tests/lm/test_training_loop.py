@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from torchhw import DivergenceError
+from torchhw import DivergenceError, lm
 from torchhw.lm.training_loop import take_steps
 from torchhw.optim import GD
 from torchhw.runtime.ranks import ALONE
@@ -28,3 +28,22 @@ def test_the_steps_before_a_divergence_are_still_reported(read_every):
         for step, _ in halving_steps(x, lambda: x.square() if x > 0.3 else x * math.inf, read_every):
             seen.append(step)
     assert seen == [0, 1]
+
+
+@pytest.mark.parametrize("steps", [1, 5], ids=["after the last step", "on the way"])
+def test_a_divergence_has_the_losses_so_far(steps):
+    """The first step overflows float32, so only the untrained model's loss is finite."""
+    corpus, reports = lm.Corpus.from_text("a b\na c"), []
+    with pytest.raises(DivergenceError) as dense:
+        lm.train(lm.LinearLM(4), corpus, steps, lr=1e300)
+    assert dense.value.losses.tolist() == pytest.approx([math.log(4)])
+    with pytest.raises(DivergenceError) as fitted:
+        lm.fit(
+            corpus,
+            dense=True,
+            steps=steps + 1,
+            lr=1e300,
+            valid=corpus.with_unknown(),
+            callback=reports.append,
+        )
+    assert fitted.value.losses.tolist() == [reports[0].values["loss"]]

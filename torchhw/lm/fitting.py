@@ -15,7 +15,7 @@ from torchhw.lm.sparse.calibration import Calibration
 from torchhw.lm.sparse.model import SparseLM, starting_bias
 from torchhw.lm.sparse.penalty import PenalisedAdam, penalised_state
 from torchhw.lm.text import Corpus
-from torchhw.lm.training_loop import read_losses, take_steps
+from torchhw.lm.training_loop import losses_on_divergence, read_losses, take_steps
 from torchhw.optim import Adam, RuleOptimizer
 from torchhw.progress import Callback, Progress, silent
 from torchhw.runtime.device_choice import resolve_device
@@ -73,7 +73,7 @@ def fit(
 
     Raises:
         InputError: If a setting is out of range, or `valid` has another vocabulary.
-        DivergenceError: If the loss stops being finite.
+        DivergenceError: If the loss stops being finite. It has the training `losses` so far.
 
     Example:
         >>> from torchhw import lm
@@ -99,9 +99,10 @@ def fit(
     steps = job.default_steps if steps is None else steps
     require_count("steps", steps, 0)
 
-    _train(job, steps, Calibration(corpus, added_unknown), valid, callback)
-    with torch.no_grad():
-        (loss,) = read_losses([job.own_term()], ranks, lr)
+    with losses_on_divergence(callback, "training") as report:
+        _train(job, steps, Calibration(corpus, added_unknown), valid, report)
+        with torch.no_grad():
+            (loss,) = read_losses([job.own_term()], ranks, lr)
     callback(Progress("training", steps, steps, {"loss": loss}))
     return LanguageModel(job.model, corpus.vocabulary, added_unknown, loss)
 

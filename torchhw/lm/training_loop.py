@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchhw.errors import DivergenceError
 from torchhw.optim import ExponentialDecay
+from torchhw.progress import Callback, Progress
 from torchhw.runtime.ranks import Ranks
 
 
@@ -53,3 +56,20 @@ def require_finite_loss(loss: float, lr: float) -> float:
     if not math.isfinite(loss):
         raise DivergenceError(f"training diverged: the loss is {loss} with the step size lr={lr:g}; lower it")
     return loss
+
+
+@contextmanager
+def losses_on_divergence(callback: Callback, run: str) -> Iterator[Callback]:
+    """A callback that passes reports on, and gives `run`'s losses to a `DivergenceError` from the block."""
+    losses: list[float] = []
+
+    def report(progress: Progress) -> None:
+        if progress.run == run:
+            losses.append(progress.values["loss"])
+        callback(progress)
+
+    try:
+        yield report
+    except DivergenceError as error:
+        error.losses = np.array(losses)
+        raise

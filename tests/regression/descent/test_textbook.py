@@ -142,7 +142,11 @@ def test_pausing_for_reports_changes_nothing(monkeypatch, backend):
 
 
 def test_bgd_hands_on_each_of_its_options():
-    assert set(signature(mbgd).parameters) - set(signature(bgd).parameters) == {"batch_size", "drop_last"}
+    assert set(signature(mbgd).parameters) - set(signature(bgd).parameters) == {
+        "batch_size",
+        "drop_last",
+        "shuffle",
+    }
     options = {"decay": 0.1, "seed": 0, "optimizer": "momentum", "optimizer_options": {"momentum": 0.5}}
     reports = []
     fit = bgd(*data(), 0.1, 3, callback=reports.append, **options)

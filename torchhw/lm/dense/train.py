@@ -10,7 +10,7 @@ from torchhw.errors import require_count
 from torchhw.lm.counts import Counts
 from torchhw.lm.dense.model import LinearLM, require_same_vocabulary
 from torchhw.lm.text import Corpus
-from torchhw.lm.training_loop import require_finite_loss, take_steps
+from torchhw.lm.training_loop import losses_on_divergence, require_finite_loss, take_steps
 from torchhw.optim import Adam
 from torchhw.optim.choice import OptimizerLike, optimizer_class, settings_of
 from torchhw.progress import Callback, Progress, silent
@@ -62,7 +62,7 @@ def train(
 
     Raises:
         InputError: If the vocabularies differ in size, or the model's device has no float64.
-        DivergenceError: If the loss stops being finite.
+        DivergenceError: If the loss stops being finite. It has the `losses` so far.
 
     Example:
         >>> from torchhw.lm import Corpus, LinearLM, train
@@ -80,17 +80,18 @@ def train(
         own_term = model.objective(counts, ranks)
     else:
         own_term = _batch_objective(model, counts, batch_size, _draws(batch_size, steps, seed), ranks)
-    for step, loss in take_steps(
-        own_term,
-        kind(model.parameters(), lr=lr, **options),
-        steps=steps,
-        decay=_TOTAL_DECAY / max(1, steps) if decay is None else decay,
-        ranks=ranks,
-        read_every=1 if model.weight.is_cpu else _STEPS_PER_DEVICE_WAIT,
-    ):
-        callback(Progress(model.features, step, steps, {"loss": loss}))
-    scores = model.score(counts.contexts[counts.rows], counts.outcomes).cpu()
-    loss = require_finite_loss(float(-(scores @ counts.weights) / counts.weights.sum()), lr)
+    with losses_on_divergence(callback, model.features) as report:
+        for step, loss in take_steps(
+            own_term,
+            kind(model.parameters(), lr=lr, **options),
+            steps=steps,
+            decay=_TOTAL_DECAY / max(1, steps) if decay is None else decay,
+            ranks=ranks,
+            read_every=1 if model.weight.is_cpu else _STEPS_PER_DEVICE_WAIT,
+        ):
+            report(Progress(model.features, step, steps, {"loss": loss}))
+        scores = model.score(counts.contexts[counts.rows], counts.outcomes).cpu()
+        loss = require_finite_loss(float(-(scores @ counts.weights) / counts.weights.sum()), lr)
     callback(Progress(model.features, steps, steps, {"loss": loss}))
     return loss
 

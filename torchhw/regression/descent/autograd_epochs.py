@@ -66,14 +66,15 @@ class AutogradEpochs:
         """Returns this rank's term of the loss before the epoch."""
         with torch.no_grad():
             before = self._own_term_on_all_rows()
-        batches = self._shuffled_order().split(self._batching.size)
+        batches = self._next_order().split(self._batching.size)
         for batch in batches[: self._batching.steps]:
             own_rows = self._rows.index_select(0, self._own_share(batch))
             self._step(self._summed_loss(own_rows) / len(batch))
         return before
 
-    def _shuffled_order(self) -> Tensor:
-        shuffle(self._order, self._batching.generator)
+    def _next_order(self) -> Tensor:
+        if self._batching.shuffles:
+            shuffle(self._order, self._batching.generator)
         order = torch.from_numpy(self._order.astype(np.int64))
         if self._rows.is_cuda:
             order = order.pin_memory()  # a copy from ordinary memory may wait for the device

@@ -10,15 +10,18 @@ from torchhw.runtime.jit import helper, kernel
 
 
 class Batching(NamedTuple):
-    """Each epoch shuffles the rows, unless one batch holds them all, and steps on its first batches."""
+    """Each epoch may shuffle the rows, and then steps on its first batches."""
 
     rows: int
     size: int  # of a batch; the last may be shorter
     steps: int  # in an epoch
+    shuffles: bool  # never if one batch holds all the rows
     generator: np.ndarray  # the one word of state that `shuffle` draws from, and advances
 
     @classmethod
-    def of(cls, rows: int, size: int | None, drop_last: bool, random: np.random.Generator) -> "Batching":
+    def of(
+        cls, rows: int, size: int | None, drop_last: bool, random: np.random.Generator, shuffle: bool = True
+    ) -> "Batching":
         """A `size` of None is all the rows."""
         size = rows if size is None else size
         require_count("batch_size", size)
@@ -28,7 +31,8 @@ class Batching(NamedTuple):
             )
         size = int(min(size, rows))
         steps = rows // size if drop_last else math.ceil(rows / size)
-        return cls(rows, size, steps, random.integers(2**64, size=1, dtype=np.uint64))
+        shuffles = bool(shuffle) and size < rows
+        return cls(rows, size, steps, shuffles, random.integers(2**64, size=1, dtype=np.uint64))
 
     @property
     def is_full(self) -> bool:

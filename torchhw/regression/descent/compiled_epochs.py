@@ -88,7 +88,7 @@ def _compile_epochs(program: Program) -> Callable[..., None]:
             work.numbers[work.lr_index] = lrs[epoch]
             for j in range(len(weights)):
                 work.earlier[j] = weights[j]
-            if batching.size < batching.rows:
+            if batching.shuffles:
                 shuffle(work.order, batching.generator)
             loss = 0.0
             for start in range(0, batching.rows, batching.size):

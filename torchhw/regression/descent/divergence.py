@@ -42,7 +42,9 @@ def stable_step(problem: Problem, batching: Batching, curvatures: np.ndarray, to
     return 1 / (top_eigenvalue + most_curved_row / batching.size)
 
 
-def explain_divergence(problem: Problem, batching: Batching, start: np.ndarray, lr: float) -> NoReturn:
+def explain_divergence(
+    problem: Problem, batching: Batching, start: np.ndarray, lr: float, losses: np.ndarray
+) -> NoReturn:
     """Raise the error that names the cause: a missing value, the data's scale, or else the step size."""
     require_finite(X=problem.inputs, y=problem.targets)
     curvatures = problem.curvatures(start)
@@ -58,5 +60,11 @@ def explain_divergence(problem: Problem, batching: Batching, start: np.ndarray, 
     advice = min(stable_step(problem, batching, curvatures, top_eigenvalue), lr / 2)
     raise DivergenceError(
         f"descent diverged: the step size lr={lr:g} is too large for these data. Try lr={advice:.2g}, "
-        "or leave the step size to Regressor"
+        "or leave the step size to Regressor",
+        losses=while_finite(losses),
     )
+
+
+def while_finite(losses: np.ndarray) -> np.ndarray:
+    """A copy of the losses before the first that is infinite or NaN."""
+    return np.array(losses[np.logical_and.accumulate(np.isfinite(losses))])

@@ -78,7 +78,7 @@ class Descent:
         for span in _spans(epochs, problem):
             losses[span] = loop.advance(np.array([decayed(float(lr), decay, done + 1) for done in span]))
             if not np.isfinite(losses[span]).all():
-                explain_divergence(problem, self.batching, start, lr)
+                explain_divergence(problem, self.batching, start, lr, losses[: span.stop])
             if callback is not silent:  # a report costs more than a small epoch
                 for done in span:
                     callback(Progress(self.name, done, epochs, {"loss": losses[done]}))
@@ -86,7 +86,7 @@ class Descent:
         weights = loop.weights
         losses[-1], gradient = problem.evaluate(weights)
         if has_diverged(problem, weights, losses, gradient):
-            explain_divergence(problem, self.batching, start, lr)
+            explain_divergence(problem, self.batching, start, lr, losses)
         callback(Progress(self.name, epochs, epochs, {"loss": losses[-1]}))
         converged = has_converged(problem, weights, losses[-1], gradient)
         return Fit(weights, losses, math.hypot(*gradient), converged, epochs * self.batching.steps)

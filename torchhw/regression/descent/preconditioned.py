@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchhw.errors import InputError
+from torchhw.errors import DivergenceError, InputError
 from torchhw.progress import Callback, Progress
 from torchhw.regression.closed_form.solve import Solution, solve
+from torchhw.regression.descent.divergence import while_finite
 from torchhw.regression.descent.gradient import Problem
 from torchhw.regression.descent.loop import Descent
 from torchhw.regression.descent.result import Fit
@@ -58,7 +59,12 @@ def fit_preconditioned(
         fit = run_in_rounds(problem, _best_guess(problem), descent, epochs, report)
     else:
         epochs = _EPOCHS_AT_A_GIVEN_LR if settings.epochs is None else settings.epochs
-        fit = descent.run(problem, _best_guess(problem), settings.lr, epochs, settings.decay, report)
+        try:
+            fit = descent.run(problem, _best_guess(problem), settings.lr, epochs, settings.decay, report)
+        except DivergenceError as error:
+            with np.errstate(over="ignore"):
+                error.losses = while_finite(error.losses * restated.unit)
+            raise
     return replace(fit, weights=restated.weights_on_basis(fit.weights), losses=fit.losses * restated.unit)
 
 

@@ -78,7 +78,7 @@ def bgd(
         A `Fit`: the weights, each epoch's loss, and whether it has converged.
 
     Raises:
-        DivergenceError: If the loss blows up. The message suggests a stable step size.
+        DivergenceError: If the loss blows up. It suggests a stable step size, and has the `losses` so far.
         InputError: If a value is missing or infinite, a setting is wrong, or the device cannot be used.
 
     Example:
@@ -115,6 +115,7 @@ def mbgd(
     batch_size: int | None = 32,
     *,
     drop_last: bool = True,
+    shuffle: bool = True,
     decay: float = 0.0,
     loss: str = "squared",
     link: str = "identity",
@@ -143,6 +144,8 @@ def mbgd(
         batch_size: The rows in a batch. With all of them, or None, this is `bgd`.
         drop_last: Whether an epoch leaves out the rows after its last whole batch. If not, they form
             one more batch, whose mean is over their own number.
+        shuffle: If False, every epoch takes the rows in the order given. The rows that `drop_last` leaves
+            out are then always the same, and count only in the loss.
         decay: Epoch t = 1, 2, … has the step size `lr * exp(-decay * t)`.
         loss: "squared", the mean of r², or "quartic", the mean of r⁴.
         link: "identity" predicts φ(x)ᵀw, and "exp" predicts exp(φ(x)ᵀw).
@@ -159,7 +162,7 @@ def mbgd(
         A `Fit`: the weights, each epoch's loss, and whether it has converged.
 
     Raises:
-        DivergenceError: If the loss blows up. The message suggests a stable step size.
+        DivergenceError: If the loss blows up. It suggests a stable step size, and has the `losses` so far.
         InputError: If a value is missing or infinite, a setting is wrong, or the device cannot be used.
 
     Example:
@@ -177,7 +180,7 @@ def mbgd(
     ranks = Ranks.of(distributed)
     random = ranks.generator(seed)
     start = _starting_weights(init, 1 + inputs.shape[1], random)
-    batching = Batching.of(len(inputs), batch_size, drop_last, random)
+    batching = Batching.of(len(inputs), batch_size, drop_last, random, shuffle)
 
     kind = optimizer_class(optimizer)
     settings = settings_of(kind, lr, {**(optimizer_options or {}), "backend": backend})
