@@ -14,8 +14,7 @@ from torchhw.experiments import race
 from torchhw.landscape import sweep, trace
 from torchhw.lm.sources import help_topics, xor_source
 from torchhw.regression import Regressor, fit_table
-from torchhw.report import Progress
-from torchhw.report.figures import BLUE, GREEN, ORANGE, new_figure, save_figure
+from torchhw.report.figures import new_figure, save_figure
 from torchhw.report.fit_plot import plot_fit
 from torchhw.report.sweep_plot import plot_sweep
 from torchhw.report.trace_plot import plot_trace
@@ -29,17 +28,11 @@ def draw_language_models() -> None:
     for axes, (title, source) in zip(
         figure.subplots(1, 2), {"XOR": xor_source(), "Python's help topics": help_topics()}.items()
     ):
-        reports: list[Progress] = []
-        models = lm.compare(source, callback=reports.append)
-        for model, color, width in zip(models, (BLUE, ORANGE, GREEN), (4.5, 2, 2)):
-            losses = [report.values["loss"] for report in reports if report.run == model.features]
-            axes.plot(losses[:61], color=color, linewidth=width, label=model.features)
-            axes.axhline(
-                model.best.loss, color=color, linestyle=":", label=f"its optimum, {model.best.loss:.3f}"
-            )
-        axes.set(title=title, xlabel="Adam step", ylabel="cross-entropy")
-        axes.legend(loc="center right" if title == "XOR" else "upper right")
+        lm.compare(source).plot(steps=60, axes=axes)
+        axes.set_title(f"{title}: Adam at lr 0.3")
     save_figure(figure, FOLDER / "features.png")
+    names = lm.Corpus.from_text("anna\nhannah\nhans", "char")
+    save_figure(lm.compare(names).plot_theta("onehot"), FOLDER / "theta.png")
 
 
 def draw_degrees() -> None:

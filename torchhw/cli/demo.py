@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Option
 
-from torchhw.cli.lm import COMPARISON_HEADER, comparison_json, comparison_row
+from torchhw.cli.lm import comparison_json
 from torchhw.cli.options import RUNS, Device, Json, Seed
 from torchhw.cli.output import curves_note, show, table
 from torchhw.cli.regress import equation
@@ -79,6 +79,7 @@ def _race(folder: Path, device: str) -> _Part:
 
 def _language_models(folder: Path, device: str, seed: int) -> _Part:
     from torchhw.lm import Corpus, Counts, compare, sources
+    from torchhw.lm.dense.comparison_result import COMPARISON_HEADER, comparison_row
 
     named: dict[str, Corpus | Counts] = {
         "known source": sources.random_source(seed=seed),

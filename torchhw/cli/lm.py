@@ -40,6 +40,7 @@ def compare(
     folder = new_run(logdir, "lm-compare")
     with watching(folder) as callback, torchrun_group(device) as distributed:
         from torchhw import lm
+        from torchhw.lm.dense.comparison_result import COMPARISON_HEADER, comparison_row
 
         corpus = lm.Corpus.read(text, unit, encoding=encoding)
         counts = lm.Counts.of(corpus)
@@ -72,16 +73,6 @@ def compare(
     if any(too_large):
         lines.append("A model too large to train densely has no loss; `torchhw lm fit` trains a sparse one.")
     show(as_json, result, lines + curves_note(curves))
-
-
-COMPARISON_HEADER = ("features", "weights", "loss", "best possible", "approximation error")
-
-
-def comparison_row(model: "Compared") -> list[str]:
-    bound = "" if model.best.exact else "≤ "
-    loss = "too large" if model.loss is None else f"{model.loss:.6f}"
-    best, error = f"{bound}{model.best.loss:.6f}", f"{bound}{model.best.approximation_error:.6f}"
-    return [model.features, f"{model.weights:,}", loss, best, error]
 
 
 def comparison_json(models: list["Compared"]) -> dict[str, Any]:

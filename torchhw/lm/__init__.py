@@ -2,7 +2,8 @@
 
 from torchhw.lm.counts import Counts
 from torchhw.lm.dense.closed_form import Optimum, optimum, theta_star
-from torchhw.lm.dense.comparison import Compared, compare
+from torchhw.lm.dense.comparison import compare
+from torchhw.lm.dense.comparison_result import Compared, Comparison
 from torchhw.lm.dense.model import LinearLM
 from torchhw.lm.dense.train import train
 from torchhw.lm.fitting import fit
@@ -13,6 +14,7 @@ from torchhw.lm.vocabulary import Vocabulary
 
 __all__ = [
     "Compared",
+    "Comparison",
     "Corpus",
     "Counts",
     "Evaluation",

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,12 +14,17 @@ from torchhw.lm.sampling import Sampler, logits_on_cpu
 from torchhw.lm.sparse.model import SparseLM
 from torchhw.lm.sparse.trie import Trie
 from torchhw.lm.text import Corpus
-from torchhw.lm.vocabulary import BOUNDARY, BOUNDARY_ID, UNITS, Vocabulary, composed
+from torchhw.lm.vocabulary import BOUNDARY, BOUNDARY_ID, UNITS, Vocabulary, composed, visible
+from torchhw.report.result_table import ResultTable, ShownAsTable
 from torchhw.runtime.ranks import ALONE
 from torchhw.storage.files import PathLike
 from torchhw.storage.model_file import open_model, write_model
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 MAX_SAMPLES = 1_000_000
+_MOST_BARS = 100
 
 
 class Evaluation(NamedTuple):
@@ -51,9 +56,14 @@ class Evaluation(NamedTuple):
     line_events: np.ndarray
     line_log_probabilities: np.ndarray
 
+    def __repr__(self) -> str:
+        size = f"{len(self.line_numbers):,} lines, {self.events:,} events, {self.unknown:,} unknown"
+        perplexities = f"{self.perplexity:.2f} ({self.perplexity_known:.2f} on known words)"
+        return f"<Evaluation of {size}: loss {self.loss:.4f}, perplexity {perplexities}>"
 
-@dataclass(frozen=True)
-class LanguageModel:
+
+@dataclass(frozen=True, repr=False)
+class LanguageModel(ShownAsTable):
     """A model with its vocabulary, which lets it read and write text. `fit` and `load` return one.
 
     Args:
@@ -140,6 +150,36 @@ class LanguageModel:
         probabilities = logits_on_cpu(self.module, self._context(prompt)).double().softmax(0)
         top = probabilities.topk(min(k, len(self.vocabulary)))
         return [(self.vocabulary.tokens[i], p) for i, p in zip(top.indices.tolist(), top.values.tolist())]
+
+    def plot(self, prompt: str = "", k: int = 15) -> "Figure":
+        """Draw `most_likely` as bars. A model keeps no loss curve: give `fit` a callback for that.
+
+        Args:
+            prompt: The line so far.
+            k: How many tokens to draw, at most 100.
+
+        Returns:
+            The matplotlib Figure. ↵ is the end of the line, and ␣ a space.
+
+        Example:
+            >>> from torchhw import lm
+            >>> lm.fit(lm.Corpus.from_text("a b\\na c")).plot("a").savefig("next.png")
+        """
+        from torchhw.report.token_plot import next_token_figure
+
+        require_count("k", k, 1, _MOST_BARS)
+        tokens, probabilities = zip(*self.most_likely(prompt, k))
+        return next_token_figure(prompt, [visible(token) for token in tokens], probabilities)
+
+    def _table(self) -> ResultTable:
+        module = self.module
+        kind = "Sparse" if isinstance(module, SparseLM) else "Dense"
+        weights = sum(parameter.numel() for parameter in module.parameters())
+        loss = "unknown" if self.training_loss is None else f"{self.training_loss:.4f}"
+        header = ("features", "unit", "context", "tokens", "weights", "training loss")
+        sizes = (f"{size:,}" for size in (module.context, len(self.vocabulary), weights))
+        row = (module.features, self.vocabulary.unit, *sizes, loss)
+        return ResultTable(f"{kind} language model", header, [row], left=2)
 
     def sample(
         self,

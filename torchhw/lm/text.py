@@ -121,6 +121,10 @@ class Corpus:
     def __len__(self) -> int:
         return len(self.ids)
 
+    def __repr__(self) -> str:
+        size = f"{len(self.line_numbers):,} lines, {len(self):,} events, {len(self.vocabulary):,} tokens"
+        return f"<Corpus of {size}, unit {self.vocabulary.unit!r}>"
+
     def with_unknown(self) -> "Corpus":
         """The same text in a vocabulary that has `<unk>`, and so can read any other text.
 

@@ -1,5 +1,6 @@
 """The tokens that a model knows, and their ids."""
 
+import reprlib
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -19,6 +20,13 @@ UNKNOWN = "<unk>"
 def composed(text: str, unit: str) -> str:
     """A word is the same word however its accents are stored. Characters are code points, as they are."""
     return unicodedata.normalize("NFC", text) if unit == "word" else text
+
+
+def visible(token: str) -> str:
+    """A token for a picture's label, where the boundary and blanks would not show."""
+    if token.isprintable():
+        return "␣" if token == " " else token
+    return "↵" if token == BOUNDARY else ascii(token)[1:-1]
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,9 @@ class Vocabulary:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def __repr__(self) -> str:
+        return f"Vocabulary(tokens={reprlib.repr(self.tokens)}, unit={self.unit!r})"
 
     @cached_property
     def ids(self) -> dict[str, int]:

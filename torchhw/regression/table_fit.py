@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -12,8 +12,12 @@ from torchhw.progress import Callback, Progress, silent
 from torchhw.regression.estimator import Regressor
 from torchhw.regression.polynomials.terms import MAX_FITTED_TERMS, count_terms
 from torchhw.regression.table_columns import ends_with_totals, named_inputs, numeric_inputs, read_columns
+from torchhw.report.result_table import ResultTable, ShownAsTable
 from torchhw.runtime.ranks import Ranks
 from torchhw.tables.table import Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Rows(NamedTuple):
@@ -60,9 +64,9 @@ class DegreeLoss(NamedTuple):
     holdout_loss: float | None
 
 
-@dataclass(frozen=True)
-class TableFit:
-    """The result of `fit_table`.
+@dataclass(frozen=True, repr=False)
+class TableFit(ShownAsTable):
+    """The result of `fit_table`. It shows as a table, in a terminal and in a notebook.
 
     Attributes:
         model: The fitted `Regressor`, whose terms carry the columns' names.
@@ -89,6 +93,42 @@ class TableFit:
     skipped: dict[int, str]
     ignored: dict[str, str]
     degrees: list[DegreeLoss]
+
+    def plot(self) -> "Figure":
+        """Draw the fit, its residuals and, if degrees were compared, the loss of each.
+
+        Returns:
+            The matplotlib Figure.
+
+        Example:
+            >>> from pathlib import Path
+            >>> from torchhw.regression import fit_table, read_table
+            >>> _ = Path("line.csv").write_text("x,y\\n1,3\\n2,5\\n3,8\\n")
+            >>> fit_table(read_table("line.csv"), "y").plot().savefig("fit.png")
+        """
+        from torchhw.report.fit_plot import fit_figure
+
+        return fit_figure(self)
+
+    def _table(self) -> ResultTable:
+        model = self.model
+        title = f"Fit of {self.target} to {len(self.training.targets):,} rows, method {model.method_}"
+        rows = [(term, f"{weight:.6g}") for term, weight in model.coefficients_.items()]
+        notes = [f"Mean {model.loss} loss {model.loss_:.6g}."]
+        if model.link == "exp":
+            notes.append("The prediction is the exponential of the weighted terms' sum.")
+        if not model.converged_:
+            notes.append(f"It has NOT converged after {model.n_iter_:,} epochs.")
+        if self.held_out:
+            count, loss = len(self.held_out.targets), self.degrees[-1].holdout_loss
+            notes.append(f"Rows held out: {count:,}, with the loss {loss:.6g}.")
+        left_out = {
+            "Lines skipped: {:,}; see .skipped.": len(self.skipped),
+            "Columns left out: {:,}; see .ignored.": len(self.ignored),
+            "Redundant terms: {:,}; see .model.dependent_.": len(model.dependent_),
+        }
+        notes += [note.format(count) for note, count in left_out.items() if count]
+        return ResultTable(title, ("term", "weight"), rows, notes)
 
 
 def fit_table(

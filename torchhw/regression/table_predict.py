@@ -1,5 +1,6 @@
 """Predicting each row of a table."""
 
+import sys
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from torchhw.errors import InputError
 from torchhw.regression.estimator import Regressor
 from torchhw.regression.table_columns import read_columns
 from torchhw.tables.table import Table
+
+_MOST_SHOWN = 6  # of more predictions, a repr has the first and last three
 
 
 class Predictions(NamedTuple):
@@ -33,6 +36,10 @@ class Predictions(NamedTuple):
     lines: np.ndarray
     values: np.ndarray
     skipped: dict[int, str]
+
+    def __repr__(self) -> str:
+        values = np.array2string(self.values, threshold=_MOST_SHOWN, max_line_width=sys.maxsize)
+        return f"<Predictions for {len(self.lines):,} lines, {len(self.skipped):,} skipped: {values}>"
 
     def write_csv(self, file: BinaryIO) -> None:
         """Write the columns `line` and `prediction`, which is empty for a skipped line.

@@ -1,5 +1,6 @@
 """Reading a table as people save it: delimited or aligned text, or Parquet."""
 
+import reprlib
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -52,6 +53,9 @@ class Table:
     unnamed: frozenset[int] = frozenset()
     style: NumberStyle = field(default_factory=NumberStyle)
     encoding: str = "utf_8"
+
+    def __repr__(self) -> str:
+        return f"<Table of {len(self.lines):,} rows, {len(self.names):,} columns: {reprlib.repr(self.names)}>"
 
     def find(self, name: str, by_position: bool = True) -> int:
         """Look up a column.

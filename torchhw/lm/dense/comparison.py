@@ -1,44 +1,24 @@
 """The three textbook models, each trained and set beside its optimum."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 
 from torchhw.lm.counts import Counts
-from torchhw.lm.dense.closed_form import Optimum, optimum
+from torchhw.lm.dense.closed_form import optimum
+from torchhw.lm.dense.comparison_result import Compared, Comparison
 from torchhw.lm.dense.model import LinearLM
 from torchhw.lm.dense.train import DEFAULT_LR, DEFAULT_STEPS, train
 from torchhw.lm.features import TEXTBOOK, FeatureMap
 from torchhw.lm.text import Corpus
 from torchhw.optim import Adam
 from torchhw.optim.choice import OptimizerLike
-from torchhw.progress import Callback, silent
+from torchhw.progress import Callback, Progress, silent
 from torchhw.runtime.device_choice import resolve_device
 
 MAX_COMPARED_CELLS = 2**22  # weights, or logits in the full batch: a thousand steps then take seconds
-
-
-class Compared(NamedTuple):
-    """One model beside its optimum: a row of `compare`'s result.
-
-    Attributes:
-        features: "onehot", "concat" or "outer".
-        weights: How many weights the dense model has.
-        loss: Its loss after training, or None if it is too large to train densely.
-        best: The lowest loss that these features allow.
-
-    Example:
-        >>> from torchhw.lm import Corpus, compare
-        >>> outer = compare(Corpus.from_text("a b\\na c"), steps=1, max_cells=32)[-1]
-        >>> outer.features, outer.weights, outer.loss, round(outer.best.loss, 3)
-        ('outer', 64, None, 0.231)
-    """
-
-    features: str
-    weights: int
-    loss: float | None
-    best: Optimum
 
 
 def compare(
@@ -55,7 +35,7 @@ def compare(
     optimizer_options: Mapping[str, Any] | None = None,
     seed: int = 0,
     distributed: bool = False,
-) -> list[Compared]:
+) -> Comparison:
     """Train the `onehot`, `concat` and `outer` models as `train` does, and find the best loss of each.
 
     Args:
@@ -73,7 +53,7 @@ def compare(
         distributed: Whether the ranks of torch's default process group share the work.
 
     Returns:
-        A `Compared` for each of the three, in that order.
+        A `Comparison`: a list with a `Compared` for each of the three, in that order. It can draw itself.
 
     Example:
         >>> from torchhw.lm import compare
@@ -86,6 +66,8 @@ def compare(
     """
     counts, place = Counts.of(source), resolve_device(device)
     size = counts.vocab_size
+    modules: dict[str, LinearLM] = {}
+    losses: dict[str, np.ndarray] = {}
 
     def compared(features: str) -> Compared:
         feature_map, best = FeatureMap.of(features, size), optimum(counts, features)
@@ -93,8 +75,15 @@ def compare(
         weights, logits = size * feature_map.size, size * len(own_counts.contexts)
         if max(weights, logits) > max_cells:
             return Compared(features, weights, None, best)
+        curve: list[float] = []
+
+        def report(progress: Progress) -> None:
+            curve.append(progress.values["loss"])
+            callback(progress._replace(optimum=best.loss))
+
+        modules[features] = LinearLM(size, features, device=place)
         loss = train(
-            LinearLM(size, features, device=place),
+            modules[features],
             own_counts,
             steps,
             lr,
@@ -104,8 +93,11 @@ def compare(
             optimizer_options=optimizer_options,
             seed=seed,
             distributed=distributed,
-            callback=lambda progress: callback(progress._replace(optimum=best.loss)),
+            callback=report,
         )
+        losses[features] = np.array(curve)
         return Compared(features, weights, loss, best)
 
-    return [compared(features) for features in TEXTBOOK]
+    rows = [compared(features) for features in TEXTBOOK]
+    tokens = source.vocabulary.tokens if isinstance(source, Corpus) else tuple(map(str, range(size)))
+    return Comparison(rows, counts, tokens, modules, losses)

@@ -186,7 +186,7 @@ def mbgd(
     settings = settings_of(kind, lr, {**(optimizer_options or {}), "backend": backend})
     descent = Descent(batching, target_device, ranks, kind, settings, backend)
     fit = descent.run(problem, start, lr, epochs, decay, callback)
-    return replace(fit, weights=like(X, fit.weights))
+    return replace(fit, weights=like(X, fit.weights), problem=problem)
 
 
 def _starting_weights(init: Any, count: int, random: np.random.Generator) -> np.ndarray:
