@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from torchhw.cli import app
 
@@ -19,8 +20,21 @@ def test_demo(cli, curve):
     assert result["language_models"]["XOR"]["concat"]["approximation_error"] == pytest.approx(math.log(2))
     for models in result["language_models"].values():
         assert all(model["loss"] == pytest.approx(model["best_loss"], abs=1e-3) for model in models.values())
-    assert [Image.open(path).format for path in result["pictures"]] == ["PNG"] * 3
-    assert curve(Path(result["logdir"], "bowl/adam"), "bowl/loss")[0] == 51
+    assert [Image.open(path).format for path in result["pictures"]] == ["PNG"] * 4
+    logs = Path(result["logdir"])
+    assert curve(logs / "bowl/adam", "bowl/loss")[0] == 51
+    assert len({file.parent for file in logs.rglob("events*")}) == 12
+    for source, models in result["language_models"].items():
+        for name, model in models.items():
+            gaps = curve(logs / "lm" / name, f"{source}/loss above optimum")
+            assert gaps[1000] == pytest.approx(model["loss"] - model["best_loss"])
+    assert curve(logs / "lm/outer", "XOR/loss above optimum")[0] == pytest.approx(math.log(2))
+    assert min(curve(logs / "regression/bgd", "regression/loss above optimum").values()) < 1e-6
+    logged = EventAccumulator(str(logs / "pictures")).Reload()
+    for path in map(Path, result["pictures"]):
+        (image,) = logged.Images(f"pictures/{path.stem}")
+        assert image.encoded_image_string == path.read_bytes()
+        assert (image.width, image.height) == Image.open(path).size
 
 
 def test_lm_compare_and_its_curves(cli, curve):

@@ -19,6 +19,14 @@ def test_curves_sections_and_the_optimum(curve):
     assert curve("logs/a----b optimum", "part/loss") == {0: 0, 1: 0}
 
 
+def test_the_optimum_without_a_run_of_its_own(curve):
+    with TensorBoardLog("logs", optimum_runs=False) as log:
+        log(Progress("run", 0, 1, {"loss": 4.0}, optimum=1.0))
+        log(Progress("run", 1, 1, {"size": 2.0}, optimum=1.0))
+    assert [run.name for run in Path("logs").iterdir()] == ["run"]
+    assert (curve("logs/run"), curve("logs/run", "loss above optimum")) == ({0: 4}, {0: 3})
+
+
 @pytest.mark.parametrize(("last", "kept"), [(1003, [1000, 1002, 1003]), (1004, [1000, 1002, 1004])])
 def test_a_long_run_is_thinned_but_keeps_its_last_step(last, kept):
     with TensorBoardLog("logs") as log:

@@ -11,6 +11,8 @@ from torchhw.cli.output import curves_note, show, table
 from torchhw.cli.regress import equation
 from torchhw.cli.watching import new_run, removed_if_empty, watching
 from torchhw.progress import silent
+from torchhw.report.figures import new_figure, save_figure
+from torchhw.report.picture_log import log_pictures
 from torchhw.runtime.device_choice import resolve_device
 
 if TYPE_CHECKING:
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 # Step sizes at which each optimizer gets near the bottom of the bowl in the race.
 RACE_LRS = {"gd": 0.018, "momentum": 0.003, "adagrad": 0.3, "rmsprop": 0.02, "adam": 0.05}
 _RACE_STEPS = 100
+_DRAWN_STEPS = 60  # of each language model: after these its loss lies on its optimum's line
 
 
 class _Part(NamedTuple):
@@ -47,6 +50,7 @@ def demo(
             "regression": _regression(folder, device, seed),
         }
     pictures = sorted(folder.glob("*.png"))
+    log_pictures(folder / "pictures", pictures)
     lines = [line for part in parts.values() for line in (*part.lines, "")]
     lines += [f"Pictures: {', '.join(path.name for path in pictures)} in {folder}", *curves_note(folder)]
     results = {name: part.json for name, part in parts.items()}
@@ -59,13 +63,7 @@ def _race(folder: Path, device: str) -> _Part:
     from torchhw.report.trace_plot import plot_trace
 
     with watching(folder / "bowl", "bowl") as callback:
-        race = trace(
-            "bowl",
-            lr=RACE_LRS,
-            steps=_RACE_STEPS,
-            device=device,
-            callback=lambda progress: callback(progress._replace(optimum=0.0)),
-        )
+        race = trace("bowl", lr=RACE_LRS, steps=_RACE_STEPS, device=device, callback=callback)
         swept = sweep("bowl", device=device)
         plot_trace(race, folder / "trace.png")
         plot_sweep(swept, folder / "sweep.png")
@@ -87,11 +85,16 @@ def _language_models(folder: Path, device: str, seed: int) -> _Part:
         "help topics": sources.help_topics(),
     }
     result, rows = {}, []
-    for name, source in named.items():
-        with watching(folder / name, name) as callback:
+    figure = new_figure(5 * len(named), 4.2)
+    for (name, source), axes in zip(named.items(), figure.subplots(1, len(named))):
+        # The sources share the three models' runs, and each has its own section of curves.
+        with watching(folder / "lm", name, optimum_runs=False) as callback:
             models = compare(source, device, callback)
+        models.plot(_DRAWN_STEPS, axes)
+        axes.set_title(name)
         result[name] = comparison_json(models)
         rows += [[name, *comparison_row(model)] for model in models]
+    save_figure(figure, folder / "language-models.png")
     return _Part(result, table(("source", *COMPARISON_HEADER), rows, left=2))
 
 
@@ -111,7 +114,7 @@ def _regression(folder: Path, device: str, seed: int) -> _Part:
 
     data = _stopping_distances(seed)
     losses = {}
-    with watching(folder / "regression", "regression") as callback:
+    with watching(folder / "regression", "regression", optimum_runs=False) as callback:
         for method in ("bgd", "mbgd", "exact"):  # the last is the one that is drawn and printed
             model = Regressor(degree=2, method=method, seed=seed, device=device)
             is_exact = method == "exact"

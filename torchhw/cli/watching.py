@@ -67,7 +67,7 @@ def removed_if_empty(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def watching(folder: Path | None, section: str = "") -> Iterator[Callback]:
+def watching(folder: Path | None, section: str = "", optimum_runs: bool = True) -> Iterator[Callback]:
     """A callback that moves the progress bars and, given a folder, writes curves there."""
     with ExitStack() as stack:
         watchers: list[Callback] = []
@@ -75,7 +75,7 @@ def watching(folder: Path | None, section: str = "") -> Iterator[Callback]:
             watchers.append(stack.enter_context(ProgressBars()))
         if folder:
             stack.enter_context(removed_if_empty(folder))
-            watchers.append(stack.enter_context(TensorBoardLog(folder, section)))
+            watchers.append(stack.enter_context(TensorBoardLog(folder, section, optimum_runs)))
 
         def tell_all(progress: Progress) -> None:
             for watcher in watchers:

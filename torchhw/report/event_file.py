@@ -31,8 +31,16 @@ class Histogram(NamedTuple):
     bucket: list[int]
 
 
+class Picture(NamedTuple):
+    """TensorBoard's own fields for an image."""
+
+    width: int
+    height: int
+    encoded_image_string: bytes  # a PNG file
+
+
 class EventFile:
-    """A new file of curves and histograms in `folder`.
+    """A new file of curves, histograms and pictures in `folder`.
 
     Points wait here until `flush`. Given them one by one, the writer's thread would take the GIL from
     training several times for each, which costs five times as much as writing them.
@@ -48,14 +56,16 @@ class EventFile:
                 filename_suffix=f".{secrets.token_hex(4)}",  # containers can share a host name and a pid
             )
 
-    def add(self, step: int, values: Mapping[str, float | Histogram]) -> None:
-        """Add a point to each named curve or series of histograms."""
+    def add(self, step: int, values: Mapping[str, float | Histogram | Picture]) -> None:
+        """Add a point to each named curve or series of histograms or pictures."""
         from tensorboard.compat.proto.event_pb2 import Event
 
         event = Event(wall_time=time.time(), step=step)
         for tag, value in values.items():
             if isinstance(value, Histogram):
                 event.summary.value.add(tag=tag, histo=value._asdict())
+            elif isinstance(value, Picture):
+                event.summary.value.add(tag=tag, image=value._asdict())
             else:
                 event.summary.value.add(tag=tag, simple_value=value)
         self._waiting.append(event)

@@ -26,6 +26,8 @@ class TensorBoardLog:
     Args:
         folder: Where the runs' folders go. View it with `tensorboard --logdir FOLDER`.
         section: If given, the curves are named `<section>/<name>`, which groups them in TensorBoard.
+        optimum_runs: If False, an optimum gets no folder, which keeps the list of runs short. The run itself
+            then has the curve "loss above optimum".
 
     Raises:
         OSError: The folder cannot be written. A disk that fills later raises it at a following report, or at
@@ -40,9 +42,10 @@ class TensorBoardLog:
         ['adam', 'gd']
     """
 
-    def __init__(self, folder: PathLike, section: str = "") -> None:
+    def __init__(self, folder: PathLike, section: str = "", optimum_runs: bool = True) -> None:
         self.folder = Path(folder)
         self.prefix = f"{section}/" if section else ""
+        self._optimum_runs = optimum_runs
         # The folder is made with the first curve, so that a run that never starts leaves none.
         existing = self.folder if self.folder.exists() else self.folder.parent
         require_writable(existing / "probe")
@@ -66,8 +69,13 @@ class TensorBoardLog:
 
     def _write(self, progress: Progress) -> None:
         self._add(progress.run, progress.step, progress.values)
-        if progress.optimum is not None:
+        if progress.optimum is None:
+            return
+        if self._optimum_runs:
             self._add(f"{progress.run} optimum", progress.step, {"loss": progress.optimum})
+        elif "loss" in progress.values:
+            gap = progress.values["loss"] - progress.optimum
+            self._add(progress.run, progress.step, {"loss above optimum": gap})
 
     def _add(self, run: str, step: int, values: Mapping[str, float]) -> None:
         if run not in self._files:
