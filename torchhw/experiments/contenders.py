@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from torchhw.errors import InputError
 from torchhw.optim import RuleOptimizer
-from torchhw.optim.choice import optimizer_class
+from torchhw.optim.choice import optimizer_class, optimizer_name
 
 OptimizerChoice = str | Callable[..., Optimizer]
 OptimizerChoices = OptimizerChoice | Iterable[OptimizerChoice] | Mapping[str, OptimizerChoice]
@@ -90,11 +90,8 @@ def step_sizes_of(lrs: Any) -> list[float]:
 
 
 def _name_of(make: Callable[..., Optimizer]) -> str:
-    """Ours are in lower case, as everywhere in torchhw, and torch's say whose they are."""
+    """With what a `partial` has set, in brackets."""
     if isinstance(make, partial):
         options = ", ".join(f"{key}={value!r}" for key, value in make.keywords.items())
         return f"{_name_of(make.func)}({options})" if options else _name_of(make.func)
-    name: str = getattr(make, "__name__", type(make).__name__)
-    if _is_ours(make):
-        return name.lower()
-    return f"torch.{name}" if getattr(make, "__module__", "").startswith("torch.optim") else name
+    return optimizer_name(make)

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 from torchhw.errors import InputError
 from torchhw.landscape.stepping import ReplayedRule, hyperparameters_of
 from torchhw.landscape.surface import Surface
-from torchhw.landscape.torch_stepping import SteppedOptimizer, torch_label
+from torchhw.landscape.torch_stepping import SteppedOptimizer
 from torchhw.optim import OPTIMIZERS, RuleOptimizer
-from torchhw.optim.choice import optimizer_class, settings_of
+from torchhw.optim.choice import optimizer_class, optimizer_name, settings_of
 
 AnyOptimizer = str | Callable[..., Optimizer]
 AnyOptimizers = AnyOptimizer | Iterable[AnyOptimizer] | None
@@ -55,8 +55,7 @@ class Entrant(NamedTuple):
 
     def name(self, varied: Mapping[str, Any] | None = None) -> str:
         """Such as "adam" or "torch.SGD(momentum=0.9)", with any `varied` settings in the brackets too."""
-        is_ours = issubclass(self.kind, RuleOptimizer)
-        name = self.kind.__name__.lower() if is_ours else torch_label(self.kind)
+        name = optimizer_name(self.kind)
         options = ", ".join(f"{key}={value!r}" for key, value in {**self.fixed, **(varied or {})}.items())
         return f"{name}({options})" if options else name
 

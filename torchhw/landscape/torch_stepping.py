@@ -10,18 +10,14 @@ from torch.optim import Optimizer
 
 from torchhw.errors import InputError
 from torchhw.landscape.surface import Surface
-
-
-def torch_label(kind: type[Optimizer]) -> str:
-    """torch's say whose they are, since ours have the same names."""
-    return f"torch.{kind.__name__}" if kind.__module__.startswith("torch.optim") else kind.__name__
+from torchhw.optim.choice import optimizer_name
 
 
 class SteppedOptimizer:
     """An optimizer of one vector, with the methods of `ReplayedRule`. Points come and go as columns."""
 
     def __init__(self, kind: type[Optimizer], options: Mapping[str, Any], surface: Surface) -> None:
-        self.label, self._surface, self._given = torch_label(kind), surface, set(options)
+        self.label, self._surface, self._given = optimizer_name(kind), surface, set(options)
         closure = inspect.signature(kind.step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is closure.empty  # as L-BFGS does
         try:

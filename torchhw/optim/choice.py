@@ -31,6 +31,14 @@ def optimizer_class(optimizer: OptimizerLike) -> type[RuleOptimizer]:
     return _BY_NAME[name]
 
 
+def optimizer_name(kind: Any) -> str:
+    """Ours are in lower case, as they are asked for. torch's say whose they are: the names are alike."""
+    name: str = getattr(kind, "__name__", type(kind).__name__)
+    if isinstance(kind, type) and issubclass(kind, RuleOptimizer):
+        return name.lower()
+    return f"torch.{name}" if getattr(kind, "__module__", "").startswith("torch.optim") else name
+
+
 def settings_of(kind: type[RuleOptimizer], lr: float, options: Mapping[str, Any]) -> dict[str, Any]:
     """An optimizer's checked options, with its defaults filled in."""
     settings = kind([torch.zeros(1, device="cpu")], lr=lr, **options).defaults

@@ -83,7 +83,8 @@ class GpuStep:
             _send(tensor, torch.empty_like(tensor, device=self.device))
             for tensor in (self.host_table, owners)
         ]
-        # Given a tensor, Triton would ask the driver about its address in every launch.
+        # Given a tensor, Triton would ask the driver about it in every launch. So it gets bare addresses,
+        # and the attributes above keep their memory alive.
         self.table_arguments = copies if self.gpu is None else [tensor.data_ptr() for tensor in copies]
         self.stream = stream
 
@@ -91,9 +92,8 @@ class GpuStep:
 def _send(source: Tensor, target: Tensor) -> Tensor:
     """Queue a copy on the current stream, without waiting. `source` may change as soon as this returns."""
     if target.is_cuda and source.nbytes > _MOST_INLINE_BYTES:
-        source = (
-            source.pin_memory()
-        )  # a new buffer, which torch keeps from reuse until the stream has read it
+        # A new buffer, which torch keeps from reuse until the stream has read it.
+        source = source.pin_memory()
     return target.copy_(source, non_blocking=True)
 
 

@@ -6,7 +6,7 @@ Compiling the function itself would turn float32 arithmetic into float64, and se
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from torchhw.optim.engine import nodes
@@ -102,15 +102,15 @@ class Recorder:
 def _stand_in(group: Mapping[str, Any], name: str, branches: dict[str, bool]) -> Any:
     """What the rule gets for a hyperparameter. Whatever it learns of the value is noted in `branches`."""
 
-    def is_true(name: str) -> bool:
+    def is_true() -> bool:
         return branches.setdefault(name, bool(group[name]))
 
     value = group[name]
     if isinstance(value, bool):
-        return is_true(name)
+        return is_true()
     if isinstance(value, (tuple, list)):
         return tuple(Symbol(nodes.setting(name, index)) for index in range(len(value)))
-    return Option(nodes.setting(name), partial(is_true, name))
+    return Option(nodes.setting(name), is_true)
 
 
 def _without_idle_states(updates: list[tuple[Node, Node]], needed: list[Node]) -> Program:
