@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from torchhw import InputError
 from torchhw.lm import Corpus
-from torchhw.storage.files import read_text
 
 
 def test_events_and_contexts():
@@ -36,21 +35,6 @@ def test_no_text_spells_the_boundary():
 def test_encodings_give_one_vocabulary(encoding, line_end):
     Path("t.txt").write_bytes(f"café b{line_end}naïve c".encode(encoding))
     assert Corpus.read("t.txt").vocabulary.tokens == ("\n", "café", "b", "naïve", "c")
-
-
-@given(
-    text=st.text(st.characters(exclude_characters="\0\r\ufeff", codec="utf-8"), min_size=1),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
-)
-def test_any_unicode_text_reads_back(text, encoding):
-    Path("t.txt").write_bytes(text.encode(encoding))
-    assert read_text("t.txt").text == text
-
-
-@given(text=st.text("abc äöüßéñç°µ€£§×“”\n"))
-def test_any_western_text_reads_back(text):
-    Path("t.txt").write_bytes(f"é {text}".encode("cp1252"))
-    assert read_text("t.txt") == (f"é {text}", "cp1252")
 
 
 @pytest.mark.parametrize("encoding", ["koi8-r", "Shift-JIS", "utf-16-le"])

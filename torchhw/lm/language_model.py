@@ -272,7 +272,7 @@ class LanguageModel(ShownAsTable):
             >>> lm.LanguageModel.load("model.safetensors").vocabulary.tokens
             ('\\n', 'a', 'b', 'c', '<unk>')
         """
-        with open_model(path, "lm") as (settings, arrays):
+        with open_model(path, "lm") as (_, settings, arrays):
             require_choice("unit", settings["unit"], UNITS)
             tokens = (BOUNDARY, *arrays.pop("vocabulary").tobytes().decode().split("\n"))
             module = _saved_module(settings, arrays, len(tokens))

@@ -304,7 +304,7 @@ class Regressor:
         Raises:
             InputError: If the file is damaged, or holds something else.
         """
-        with open_model(path, "regression") as (settings, arrays):
+        with open_model(path, "regression") as (_, settings, arrays):
             model = cls(**settings["params"])
             model._check_settings()
             model._adopt(Polynomial.from_arrays(arrays, model.degree), settings["inputs"])

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from torchhw.errors import InputError
 
 PathLike = str | os.PathLike[str]
-MAX_TEXT_BYTES = 2_000_000_000
 
 
 class Decoded(NamedTuple):
@@ -21,27 +20,11 @@ class Decoded(NamedTuple):
 
 
 def read_text(path: PathLike, encoding: str | None = None) -> Decoded:
-    """Read a UTF-8, UTF-16 or Windows-1252 (Latin-1) file, or one in the given encoding."""
-    from charset_normalizer import from_bytes
+    from torchhw.storage.reading import TextBlocks, name_of, open_bytes
 
-    if Path(path).stat().st_size > MAX_TEXT_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_TEXT_BYTES:,} bytes")
-    # Samples of one byte turn off the guessing by "messiness", which rejects or garbles text full of
-    # symbols. What remains is the first of these encodings that decodes the whole file.
-    match = from_bytes(
-        Path(path).read_bytes(),
-        cp_isolation=[encoding] if encoding else ["utf_8", "utf_16", "utf_32", "cp1252"],
-        steps=1,
-        chunk_size=1,
-        threshold=float("inf"),
-        preemptive_behaviour=False,
-        enable_fallback=False,
-    ).best()
-    text = "" if match is None else str(match)
-    if match is None or ("\0" in text and text.count("\0") > len(text) / 4):  # a few are only padding
-        tried = encoding or "UTF-8, UTF-16 with a byte-order mark, or Windows-1252"
-        raise InputError(f"{path} is not text in {tried}; if it is text, name its encoding with --encoding")
-    return Decoded(unify_line_ends(text.replace("\0", "")), match.encoding)
+    with open_bytes(path) as file:
+        blocks = TextBlocks(file, name_of(path), encoding)
+        return Decoded(b"".join(blocks).decode(), blocks.encoding)
 
 
 def unify_line_ends(text: str) -> str:

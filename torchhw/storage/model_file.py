@@ -1,10 +1,12 @@
 """The versioned safetensors container that every saved model uses."""
 
 import json
+import math
+import mmap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -13,13 +15,21 @@ from safetensors.numpy import save_file
 from torchhw.errors import InputError
 from torchhw.storage.files import PathLike, replacing
 
-VERSION = 1
+VERSIONS = {"lm": 1, "regression": 1}  # what is written; every earlier version is read too
+_LENGTH_BYTES = 8  # a file starts with its header's length
+_DTYPES = {"F": "<f", "I": "<i", "U": "<u"}  # safetensors writes F32 for numpy's f4
+
+
+class Stored(NamedTuple):
+    version: int
+    settings: dict[str, Any]
+    arrays: dict[str, np.ndarray]  # mapped: a page is read on first use, and a write stays in memory
 
 
 def write_model(
     path: PathLike, kind: str, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
 ) -> None:
-    metadata = {"format": f"torchhw.{kind}", "version": str(VERSION), "settings": json.dumps(settings)}
+    metadata = {"format": f"torchhw.{kind}", "version": str(VERSIONS[kind]), "settings": json.dumps(settings)}
     with replacing(path) as draft:
         try:
             save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, draft, metadata)
@@ -28,25 +38,38 @@ def write_model(
 
 
 @contextmanager
-def open_model(path: PathLike, kind: str) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
-    """Yield a file's settings and arrays. What the block finds missing or misshapen counts as damage."""
-    Path(path).open("rb").close()  # for the system's own words on a missing or unreadable file
-    try:
-        file = safe_open(path, "numpy")
-    except SafetensorError as error:
-        raise InputError(f"{path} is cut off, or is not a torchhw model ({error})") from error
-    with file:
-        metadata = file.metadata() or {}
-        found, version = metadata.get("format", ""), metadata.get("version")
+def open_model(path: PathLike, kind: str) -> Iterator[Stored]:
+    """Yield what a file holds. What the block finds missing or misshapen counts as damage."""
+    with Path(path).open("rb") as file:
+        try:
+            with safe_open(path, "numpy") as checked:  # its header must describe the file exactly
+                metadata = checked.metadata() or {}
+        except SafetensorError as error:
+            raise InputError(f"{path} is cut off, or is not a torchhw model ({error})") from error
+        found, version, newest = metadata.get("format", ""), metadata.get("version"), VERSIONS[kind]
         if found != f"torchhw.{kind}":
             holds = f"; it holds a {found} model" if found.startswith("torchhw.") else ""
             raise InputError(f"{path} is not a torchhw.{kind} model{holds}")
-        if version != str(VERSION):
+        if version not in map(str, range(1, newest + 1)):
             raise InputError(
-                f"{path} has format version {version}, newer than this torchhw's {VERSION}; upgrade torchhw"
+                f"{path} has format version {version}, newer than this torchhw's {newest}; upgrade torchhw"
             )
-        try:
-            names = file.keys()
-            yield json.loads(metadata["settings"]), {name: file.get_tensor(name) for name in names}
-        except (LookupError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
-            raise InputError(f"{path} is damaged: {error}") from error
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    try:
+        yield Stored(int(metadata["version"]), json.loads(metadata["settings"]), _arrays_in(content))
+    except (LookupError, TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{path} is damaged: {error}") from error
+
+
+def _arrays_in(content: mmap.mmap) -> dict[str, np.ndarray]:
+    """Views of a mapped file, which the safetensors package would copy."""
+    data_start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
+    header = json.loads(content[_LENGTH_BYTES:data_start])
+    del header["__metadata__"]
+    arrays = {}
+    for name, place in header.items():
+        kind, bits, shape = place["dtype"][0], int(place["dtype"][1:]), place["shape"]
+        start = data_start + place["data_offsets"][0]
+        arrays[name] = np.frombuffer(content, f"{_DTYPES[kind]}{bits // 8}", math.prod(shape), start)
+        arrays[name] = arrays[name].reshape(shape)
+    return arrays

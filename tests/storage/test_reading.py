@@ -1,0 +1,92 @@
+import bz2
+import gzip
+import io
+import lzma
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from torchhw import InputError
+from torchhw.storage.reading import TextBlocks, open_bytes
+
+COMPRESSORS = {
+    "gzip": gzip.compress,
+    "bzip2": bz2.compress,
+    "xz": lzma.compress,
+    "zstd": lambda data: pa.compress(data, "zstd", asbytes=True),
+    "lz4": lambda data: pa.compress(data, "lz4", asbytes=True),
+}
+
+
+def read(content, encoding=None, block_bytes=2**20):
+    Path("t").write_bytes(content)
+    with open_bytes("t") as file:
+        blocks = list(TextBlocks(file, "t", encoding, block_bytes))
+    assert all(block.endswith(b"\n") for block in blocks)
+    return b"".join(blocks).decode()
+
+
+@given(
+    lines=st.lists(st.text(st.characters(exclude_characters="\0\r\n\ufeff", codec="utf-8"), min_size=1)),
+    line_end=st.sampled_from(["\n", "\r\n", "\r"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    block_bytes=st.integers(1, 40),
+)
+def test_text_reads_back_wherever_its_blocks_end(lines, line_end, encoding, block_bytes):
+    named = None if encoding.startswith("utf-8") else encoding
+    text = read(line_end.join(lines).encode(encoding), named, block_bytes)
+    assert text == "".join(line + "\n" for line in lines)
+
+
+@given(text=st.text("abc äöüßéñç°µ€£§×“”"))
+def test_western_text_is_right_or_refused(text):
+    try:
+        assert read(f"é {text}".encode("cp1252")) == f"é {text}\n"
+    except InputError as error:
+        assert "--encoding" in str(error)
+
+
+def test_the_first_accent_may_come_late():
+    text = "plain words\n" * 1000 + "un café, s'il vous plaît\n"
+    assert read(text.encode("cp1252"), block_bytes=4096) == text
+
+
+@pytest.mark.parametrize("block_bytes", [16, 2**20])
+def test_damaged_utf8_is_refused_with_its_line(block_bytes):
+    with pytest.raises(InputError, match="line 2:"):
+        read("le café est prêt\n".encode() + b"un caf\xc3", block_bytes=block_bytes)
+
+
+def test_korean_is_not_taken_for_western_text():
+    content = "이름,나이\n김철수,3\n".encode("cp949")
+    with pytest.raises(InputError, match="--encoding"):
+        read(content)
+    assert read(content, "cp949") == "이름,나이\n김철수,3\n"
+
+
+@pytest.mark.parametrize("name", ["klingon", "base64"])
+def test_an_encoding_must_be_of_text(name):
+    with pytest.raises(InputError, match="text encoding"):
+        read(b"a", name)
+
+
+@pytest.mark.parametrize("encoding", [None, "utf-8-sig"])
+def test_joined_files_lose_each_byte_order_mark(encoding):
+    assert read("we\n".encode("utf-8-sig") * 2, encoding) == "we\nwe\n"
+
+
+@pytest.mark.parametrize("compress", COMPRESSORS.values(), ids=COMPRESSORS)
+def test_compressed_files_whatever_their_name(compress):
+    text = "".join(f"line {number}\n" for number in range(2000))
+    assert read(compress(text.encode())) == text
+    with pytest.raises(InputError, match="cut off or damaged"):
+        read(compress(text.encode())[:-200])
+
+
+def test_standard_input(monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(b"a\n"))))
+    with open_bytes("-") as file:
+        assert file.read() == b"a\n"

@@ -1,0 +1,150 @@
+"""Reading users' files: from a path or standard input, compressed or not, as blocks of whole lines."""
+
+import codecs
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from io import BufferedReader, IncrementalNewlineDecoder
+from pathlib import Path
+
+from torchhw.errors import InputError
+from torchhw.storage.files import PathLike
+
+STANDARD_INPUT = "-"
+BLOCK_BYTES = 2**22
+MAX_LINE_BYTES = 2**30
+_UNNAMED_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_BYTE_ORDER_MARK = "\ufeff".encode()
+# How a compressed file begins. Python has a module for the first three, and pyarrow reads the others.
+_MODULES = {
+    "gzip": (b"\x1f\x8b",),
+    "bz2": tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)),
+    "lzma": (b"\xfd7zXZ\0",),
+}
+_ARROW_CODECS = {"zstd": b"\x28\xb5\x2f\xfd", "lz4": b"\x04\x22\x4d\x18"}
+
+
+def is_standard_input(path: PathLike) -> bool:
+    return os.fspath(path) == STANDARD_INPUT
+
+
+def name_of(path: PathLike) -> str:
+    return "standard input" if is_standard_input(path) else os.fspath(path)
+
+
+@contextmanager
+def open_bytes(path: PathLike) -> Iterator[BufferedReader]:
+    """A file's content, decompressed. The path "-" is standard input."""
+    with ExitStack() as stack:
+        file = sys.stdin.buffer if is_standard_input(path) else stack.enter_context(Path(path).open("rb"))
+        buffered = file if isinstance(file, BufferedReader) else BufferedReader(file)  # type: ignore[type-var]
+        if (content := _decompressed(buffered)) is None:
+            yield buffered
+            return
+        import lzma
+        import zlib
+
+        try:
+            yield stack.enter_context(content)
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            if getattr(error, "errno", None):  # the system's, not the decompressor's
+                raise
+            raise InputError(f"{name_of(path)} is cut off or damaged: {error}") from error
+
+
+def _decompressed(file: BufferedReader) -> BufferedReader | None:
+    head = file.peek()
+    for module, signatures in _MODULES.items():
+        if head.startswith(signatures):
+            return BufferedReader(import_module(module).open(file))
+    for codec, signature in _ARROW_CODECS.items():
+        if head.startswith(signature):
+            return BufferedReader(import_module("pyarrow").CompressedInputStream(file, codec))
+    return None
+
+
+class TextBlocks:
+    """An open file's text, read once, in blocks of whole lines: UTF-8, with a line feed ending each line.
+
+    Byte-order marks are dropped, also where files were joined. `encoding` is final after the last block.
+    """
+
+    def __init__(
+        self, file: BufferedReader, name: str, encoding: str | None = None, block_bytes: int = BLOCK_BYTES
+    ) -> None:
+        self.file, self.name, self.block_bytes = file, name, block_bytes
+        self.encoding, self.lines_read = encoding or "utf_8", 0
+        self._decoder = _decoder_for(encoding) if encoding else None
+        self._line_ends = IncrementalNewlineDecoder(None, translate=True)
+
+    def __iter__(self) -> Iterator[bytes]:
+        unfinished = bytearray()
+        while True:
+            raw = self.file.read(self.block_bytes)
+            text = self._as_utf8(raw)
+            self.lines_read += text.count(b"\n")
+            if cut := text.rfind(b"\n") + 1:
+                yield without_byte_order_marks(b"".join((unfinished, memoryview(text)[:cut])))
+                unfinished.clear()
+            unfinished += text[cut:]
+            if len(unfinished) > MAX_LINE_BYTES:
+                raise InputError(f"{self.name} has a line longer than the limit of {MAX_LINE_BYTES:,} bytes")
+            if not raw:
+                break
+        if unfinished:
+            yield without_byte_order_marks(bytes(unfinished) + b"\n")
+
+    def _as_utf8(self, raw: bytes) -> bytes:
+        if self._decoder is None and not raw.isascii():  # up to here, all the encodings agree
+            self.encoding = _encoding_of(raw)
+            self._decoder = _decoder_for(self.encoding)
+        try:
+            text = self._decoder.decode(raw, final=not raw) if self._decoder else raw.decode()
+        except UnicodeError as error:
+            raise self._refusal(error) from None
+        if "\0" in text:
+            if text.count("\0") > len(text) / 4:  # a few are only padding
+                raise InputError(f"{self.name} is not text; if it is, name its encoding with --encoding")
+            text = text.replace("\0", "")
+        return self._line_ends.decode(text, final=not raw).encode(errors="replace")
+
+    def _refusal(self, error: UnicodeError) -> InputError:
+        readable = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+        line = self.lines_read + unify_line_ends(readable.decode(self.encoding, "ignore")).count("\n") + 1
+        return InputError(
+            f"{self.name}, line {line}: this is not text in {self.encoding}. Either the file is damaged "
+            "there, or it has another encoding: name that with --encoding, such as cp1252 for Western text"
+        )
+
+
+def _encoding_of(block: bytes) -> str:
+    """UTF-8 if the block is that, or is nothing else: decoding it then finds the line at fault."""
+    try:
+        codecs.getincrementaldecoder("utf_8")().decode(block)
+    except UnicodeDecodeError:
+        from charset_normalizer import from_bytes
+
+        if match := from_bytes(block, cp_isolation=_UNNAMED_ENCODINGS).best():
+            return match.encoding
+    return "utf_8"
+
+
+def _decoder_for(encoding: str) -> codecs.IncrementalDecoder:
+    try:
+        "a".encode(encoding)  # fails for codecs that are not of text, such as base64
+    except LookupError:
+        raise InputError(f"--encoding must name a text encoding, such as cp949; got {encoding!r}") from None
+    return codecs.getincrementaldecoder(encoding)()
+
+
+def without_byte_order_marks(lines: bytes) -> bytes:
+    """Drop the mark from the start of each line."""
+    if lines.isascii():
+        return lines
+    return lines.removeprefix(_BYTE_ORDER_MARK).replace(b"\n" + _BYTE_ORDER_MARK, b"\n")
+
+
+def unify_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
