@@ -30,7 +30,9 @@ def read(content, encoding=None, block_bytes=2**20):
 
 
 @given(
-    lines=st.lists(st.text(st.characters(exclude_characters="\0\r\n\ufeff", codec="utf-8"), min_size=1)),
+    lines=st.lists(
+        st.text(st.characters(exclude_characters="\0\r\n\ufeff", codec="utf-8"), min_size=1), min_size=1
+    ),
     line_end=st.sampled_from(["\n", "\r\n", "\r"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
     block_bytes=st.integers(1, 40),

@@ -1,27 +1,26 @@
 """`torchhw lm`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
-from torchhw.cli.options import RUNS, Device, Encoding, Json, Logdir, Lr, Model, Seed, Steps, group, lower
-from torchhw.cli.output import curves_note, encoding_note, show, table, written_note
-from torchhw.cli.watching import check_outputs, new_run, watching
-from torchhw.runtime.ranks import Ranks, torchrun_group
+from torchhw.cli.lm_eval import evaluate
+from torchhw.cli.lm_fit import fit
+from torchhw.cli.lm_texts import Field, Texts, Unit, reading_notes, text_files
+from torchhw.cli.options import RUNS, Device, Encoding, Json, Logdir, Model, Seed, Steps, group
+from torchhw.cli.output import curves_note, show, table
+from torchhw.cli.watching import new_run, watching
+from torchhw.runtime.ranks import torchrun_group
 
 if TYPE_CHECKING:
-    from torchhw.lm import Compared, Evaluation
+    from torchhw.lm import Compared
 
 app = group("Linear language models.", "torchhw lm fit book.txt --out book.safetensors")
-
-Text = Annotated[Path, Argument(help="A text file. Each non-blank line is one sequence.")]
-Unit = Annotated[str, Option(help="word or char.", callback=lower)]
 
 
 @app.command(epilog="Example: torchhw lm compare names.txt --unit char")
 def compare(
-    text: Text,
+    texts: Texts,
     unit: Unit = "word",
     steps: Steps = 1000,
     lr: Annotated[float, Option(help="The step size.")] = 0.3,
@@ -30,19 +29,20 @@ def compare(
         int | None, Option(help="Train on random batches, not exactly on the counts.")
     ] = None,
     encoding: Encoding = None,
+    field: Field = None,
     logdir: Logdir = RUNS,
     device: Device = "cpu",
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
     """Train the onehot, concat and outer models, and set each beside its optimum."""
-    text.stat()  # a missing file needs no torch to be reported
+    files = text_files(texts)
     folder = new_run(logdir, "lm-compare")
     with watching(folder) as callback, torchrun_group(device) as distributed:
         from torchhw import lm
         from torchhw.lm.dense.comparison_result import COMPARISON_HEADER, comparison_row
 
-        corpus = lm.Corpus.read(text, unit, encoding=encoding)
+        corpus = lm.Corpus.read(files, unit, encoding=encoding, field=field)
         counts = lm.Counts.of(corpus)
         models = lm.compare(
             counts,
@@ -66,7 +66,7 @@ def compare(
         "logdir": curves,
     }
     lines = [
-        *encoding_note(text, corpus.encoding),
+        *reading_notes(files, corpus),
         f"{len(corpus):,} events, {len(corpus.vocabulary):,} tokens, entropy {result['entropy']:.6f}",
         *table(COMPARISON_HEADER, map(comparison_row, models)),
     ]
@@ -89,121 +89,8 @@ def comparison_json(models: list["Compared"]) -> dict[str, Any]:
     }
 
 
-@app.command(epilog="Example: torchhw lm fit train.txt --valid valid.txt --out model.safetensors")
-def fit(
-    text: Text,
-    out: Annotated[Path, Option(help="The model file to write.")],
-    unit: Unit = "word",
-    features: Annotated[
-        str | None,
-        Option(help="onehot, concat, outer or all. Default: all, or outer if dense.", callback=lower),
-    ] = None,
-    context: Annotated[int | None, Option(help="Tokens of context for features all. Default: 4.")] = None,
-    valid: Annotated[
-        Path | None, Option(help="Held-out text. The weights that score it best are kept.")
-    ] = None,
-    dense: Annotated[
-        bool, Option("--dense", help="Train an nn.Linear in place of the sparse model.")
-    ] = False,
-    steps: Annotated[int | None, Option(help="How many steps to take.")] = None,
-    lr: Lr = None,
-    penalty: Annotated[float, Option(help="Scales the penalties on the weights.")] = 1.0,
-    encoding: Encoding = None,
-    logdir: Logdir = RUNS,
-    device: Device = "cpu",
-    seed: Seed = 0,
-    as_json: Json = False,
-) -> None:
-    """Train a model that is meant for new text, and save it."""
-    for path in filter(None, (text, valid)):
-        path.stat()
-    check_outputs(out, reads=(text, valid))
-    folder = new_run(logdir, "lm-fit")
-    with watching(folder) as callback, torchrun_group(device) as distributed:
-        from torchhw import lm
-
-        corpus = lm.Corpus.read(text, unit, encoding=encoding)
-        vocabulary = corpus.with_unknown().vocabulary
-        held_out = lm.Corpus.read(valid, vocabulary=vocabulary, encoding=encoding) if valid else None
-        model = lm.fit(
-            corpus,
-            features,
-            context,
-            valid=held_out,
-            dense=dense,
-            steps=steps,
-            lr=lr,
-            penalty=penalty,
-            device=device,
-            distributed=distributed,
-            callback=callback,
-        )
-        if Ranks.current().is_first:
-            model.save(out)
-    weights = sum(parameter.numel() for parameter in model.module.parameters())
-    scores = model.evaluate(held_out) if held_out else None
-    result = {
-        "events": len(corpus),
-        "vocabulary": len(vocabulary),
-        "weights": weights,
-        "loss": model.training_loss,
-        "valid_perplexity": scores.perplexity if scores else None,
-        "encoding": corpus.encoding,
-        "logdir": folder,
-    }
-    lines = [
-        *encoding_note(text, corpus.encoding),
-        f"{len(corpus):,} events, {len(vocabulary):,} tokens, {weights:,} weights",
-        f"Training loss {model.training_loss:.4f}",
-    ]
-    if scores:
-        lines.append(f"Validation loss {scores.loss:.4f}, perplexity {scores.perplexity:.2f}")
-    show(as_json, result, lines + written_note(out) + curves_note(folder))
-
-
-@app.command("eval", epilog="Example: torchhw lm eval model.safetensors test.txt --per-line")
-def evaluate(
-    model: Model,
-    text: Text,
-    per_line: Annotated[bool, Option("--per-line", help="Score each line too.")] = False,
-    encoding: Encoding = None,
-    as_json: Json = False,
-) -> None:
-    """Score a text: perplexity with and without unknown words."""
-    model.stat()
-    text.stat()
-    from torchhw import lm
-
-    loaded = lm.LanguageModel.load(model)
-    corpus = lm.Corpus.read(text, vocabulary=loaded.vocabulary, encoding=encoding)
-    scores = loaded.evaluate(corpus)
-    result: dict[str, Any] = {
-        "events": scores.events,
-        "unknown": scores.unknown,
-        "loss": scores.loss,
-        "perplexity": scores.perplexity,
-        "perplexity_known": scores.perplexity_known,
-        "encoding": corpus.encoding,
-    }
-    lines = encoding_note(text, corpus.encoding)
-    if per_line:
-        result["lines"] = _line_scores(scores)
-        rows = ((row["line"], row["events"], f"{row['log_probability']:.4f}") for row in result["lines"])
-        lines += table(("line", "events", "log probability"), rows, left=0)
-    lines += [
-        f"{scores.events:,} events, {scores.unknown:,} of them unknown words",
-        f"Loss {scores.loss:.4f}, perplexity {scores.perplexity:.2f} "
-        f"({scores.perplexity_known:.2f} on known words)",
-    ]
-    show(as_json, result, lines)
-
-
-def _line_scores(scores: "Evaluation") -> list[dict[str, Any]]:
-    columns = (scores.line_numbers, scores.line_events, scores.line_log_probabilities)
-    return [
-        {"line": line, "events": events, "log_probability": log_probability}
-        for line, events, log_probability in zip(*(column.tolist() for column in columns))
-    ]
+app.command(epilog="Example: torchhw lm fit train.txt --valid valid.txt --out model.safetensors")(fit)
+app.command("eval", epilog="Example: torchhw lm eval model.safetensors test.txt --per-line")(evaluate)
 
 
 @app.command(epilog='Example: torchhw lm sample model.safetensors --n 5 --prompt "Alice was" --top-k 40')
@@ -218,8 +105,24 @@ def sample(
     as_json: Json = False,
 ) -> None:
     """Generate lines."""
-    model.stat()
     from torchhw import lm
 
     samples = lm.LanguageModel.load(model).sample(n, prompt, temperature, top_k, seed, max_tokens)
     show(as_json, {"samples": samples}, samples)
+
+
+@app.command(epilog='Example: torchhw lm suggest model.safetensors --prompt "He was born in" --prefix Lo')
+def suggest(
+    model: Model,
+    prompt: Annotated[str, Option(help="The line so far.")] = "",
+    prefix: Annotated[str, Option(help="What has been typed of the next token.")] = "",
+    n: Annotated[int, Option("--n", "-n", min=1, help="How many tokens.")] = 10,
+    as_json: Json = False,
+) -> None:
+    """List the likeliest next tokens, or complete a half-typed one."""
+    from torchhw import lm
+    from torchhw.lm.vocabulary import visible
+
+    likeliest = lm.LanguageModel.load(model).most_likely(prompt, n, prefix)
+    result = {"suggestions": [{"token": token, "probability": p} for token, p in likeliest]}
+    show(as_json, result, table(("token", "probability"), ((visible(x), f"{p:.4g}") for x, p in likeliest)))

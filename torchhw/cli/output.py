@@ -15,8 +15,12 @@ from torchhw.runtime.ranks import Ranks
 def show(as_json: bool, result: Mapping[str, Any], lines: Iterable[str]) -> None:
     """Print a command's result: as one JSON object, or as lines for a person."""
     if Ranks.current().is_first:
-        text = json.dumps(_strict(result), allow_nan=False) if as_json else "\n".join(map(printable, lines))
+        text = as_json_text(result) if as_json else "\n".join(map(printable, lines))
         print(text, flush=True)
+
+
+def as_json_text(value: Any) -> str:
+    return json.dumps(_strict(value), allow_nan=False)
 
 
 def _strict(value: Any) -> Any:

@@ -1,31 +1,49 @@
-"""Linear language models: dense ones beside their closed-form optimum, and a sparse one for real text."""
+"""Linear language models: dense ones beside their closed-form optimum, and a sparse one for real text.
 
-from torchhw.lm.counts import Counts
-from torchhw.lm.dense.closed_form import Optimum, optimum, theta_star
-from torchhw.lm.dense.comparison import compare
-from torchhw.lm.dense.comparison_result import Compared, Comparison
-from torchhw.lm.dense.model import LinearLM
-from torchhw.lm.dense.train import train
-from torchhw.lm.fitting import fit
-from torchhw.lm.language_model import Evaluation, LanguageModel
-from torchhw.lm.sparse.model import SparseLM
-from torchhw.lm.text import Corpus
-from torchhw.lm.vocabulary import Vocabulary
+Names load on first use: scoring a saved sparse model needs no torch, which is slow to import.
+"""
 
-__all__ = [
-    "Compared",
-    "Comparison",
-    "Corpus",
-    "Counts",
-    "Evaluation",
-    "LanguageModel",
-    "LinearLM",
-    "Optimum",
-    "SparseLM",
-    "Vocabulary",
-    "compare",
-    "fit",
-    "optimum",
-    "theta_star",
-    "train",
-]
+from typing import TYPE_CHECKING
+
+from torchhw.runtime.imports import on_first_use
+
+if TYPE_CHECKING:
+    from torchhw.lm.counts import Counts as Counts
+    from torchhw.lm.dense.closed_form import Optimum as Optimum
+    from torchhw.lm.dense.closed_form import optimum as optimum
+    from torchhw.lm.dense.closed_form import theta_star as theta_star
+    from torchhw.lm.dense.comparison import compare as compare
+    from torchhw.lm.dense.comparison_result import Compared as Compared
+    from torchhw.lm.dense.comparison_result import Comparison as Comparison
+    from torchhw.lm.dense.model import LinearLM as LinearLM
+    from torchhw.lm.dense.train import train as train
+    from torchhw.lm.evaluation import Evaluation as Evaluation
+    from torchhw.lm.evaluation import ScoredText as ScoredText
+    from torchhw.lm.evaluation import TokenScore as TokenScore
+    from torchhw.lm.fitting import fit as fit
+    from torchhw.lm.language_model import LanguageModel as LanguageModel
+    from torchhw.lm.sparse.model import SparseLM as SparseLM
+    from torchhw.lm.text import Corpus as Corpus
+    from torchhw.lm.vocabulary import Vocabulary as Vocabulary
+
+_HOMES = {
+    "Compared": "lm.dense.comparison_result",
+    "Comparison": "lm.dense.comparison_result",
+    "Corpus": "lm.text",
+    "Counts": "lm.counts",
+    "Evaluation": "lm.evaluation",
+    "LanguageModel": "lm.language_model",
+    "LinearLM": "lm.dense.model",
+    "Optimum": "lm.dense.closed_form",
+    "ScoredText": "lm.evaluation",
+    "SparseLM": "lm.sparse.model",
+    "TokenScore": "lm.evaluation",
+    "Vocabulary": "lm.vocabulary",
+    "compare": "lm.dense.comparison",
+    "fit": "lm.fitting",
+    "optimum": "lm.dense.closed_form",
+    "theta_star": "lm.dense.closed_form",
+    "train": "lm.dense.train",
+}
+__all__ = list(_HOMES)
+__getattr__, __dir__ = on_first_use(__name__, _HOMES)

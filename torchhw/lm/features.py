@@ -5,20 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchhw.errors import InputError, require_choice, require_count
-
-TEXTBOOK = ("onehot", "concat", "outer")
-FEATURES = (*TEXTBOOK, "all")
-DEFAULT_CONTEXT, MAX_CONTEXT = 4, 12  # of the features "all"
-
-Block = tuple[int, ...]  # the lags that it reads: 0 is the last token, 1 the one before it
-LAST: Block = (0,)
-BEFORE_LAST: Block = (1,)
-
-
-def last_tokens(length: int) -> Block:
-    """The block that reads the last `length` tokens together."""
-    return tuple(range(length))
+from torchhw.errors import InputError, require_count
+from torchhw.lm.blocks import Block, blocks_of, context_of
 
 
 @dataclass(frozen=True)
@@ -31,27 +19,14 @@ class FeatureMap:
 
     @classmethod
     def of(cls, name: str, vocab_size: int, context: int | None = None) -> "FeatureMap":
-        require_choice("features", name, FEATURES)
+        blocks = blocks_of(name, context)
         require_count("vocab_size", vocab_size)
-        if name == "all":
-            context = DEFAULT_CONTEXT if context is None else context
-            require_count("context", context, 1, MAX_CONTEXT)
-            singles = (LAST,) if context == 1 else (LAST, BEFORE_LAST)
-            products = (last_tokens(length) for length in range(2, context + 1))
-            return cls(name, int(vocab_size), (*singles, *products))
-        textbook = {"onehot": (LAST,), "concat": (LAST, BEFORE_LAST), "outer": (last_tokens(2),)}
-        features = cls(name, int(vocab_size), textbook[name])
-        if context not in (None, features.context):
-            raise InputError(
-                f"{name} features have a context of {features.context}, not {context}; "
-                "features 'all' can have any"
-            )
-        return features
+        return cls(name, int(vocab_size), blocks)
 
     @property
     def context(self) -> int:
-        """How many tokens ψ reads. The last block reaches furthest back."""
-        return 1 + self.blocks[-1][-1]
+        """How many tokens ψ reads."""
+        return context_of(self.blocks)
 
     @property
     def size(self) -> int:

@@ -1,68 +1,64 @@
 """Drawing lines from a model, one token at a time. The draws are numpy's, on the CPU, for every device."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from torchhw.lm.dense.model import LOGITS_AT_ONCE, LinearLM
-from torchhw.lm.sparse.model import SparseLM
+from torchhw.lm.scoring.texts import Recent, open_ids_of
+from torchhw.lm.scoring.trained import Trained
 from torchhw.lm.vocabulary import BOUNDARY_ID
 from torchhw.runtime.jit import kernel
 
-_LOGITS_PER_DRAW = LOGITS_AT_ONCE // 4  # a draw passes over them several times, so they should stay in cache
+_LOGITS_PER_DRAW = 2**20  # a draw passes over them several times, so they should stay in cache
 _LOWEST_TEMPERATURE = 1e-30  # a lower one may be 0 in float32
-
-
-@torch.no_grad()
-def logits_on_cpu(module: LinearLM | SparseLM, contexts: Tensor) -> Tensor:
-    """Logits for contexts that are on the CPU, where a sparse model reads them."""
-    if isinstance(module, LinearLM):
-        contexts = contexts.to(module.weight.device)
-    return module(contexts).cpu()  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
 class Sampler:
-    module: LinearLM | SparseLM
+    model: Trained
     temperature: float
     top_k: int | None
-    never_unknown: bool  # the unknown word is then the last token
+    never_unknown: bool
     random: np.random.Generator
 
-    def continuations(self, context: Tensor, count: int, max_tokens: int) -> list[list[int]]:
-        """`count` runs of ids that follow `context`, each up to the end of its line."""
-        lines: list[list[int]] = [[] for _ in range(count)]
-        at_once = max(1, _LOGITS_PER_DRAW // self.module.vocab_size)
-        for growing in torch.arange(count, device="cpu").split(at_once):
-            contexts = context.expand(len(growing), -1)
+    def continuations(self, state: Recent, count: int, max_tokens: int) -> list[list[str]]:
+        """`count` runs of tokens that follow a decoder's state, each up to the end of its line."""
+        model = self.model
+        start, new_tokens = open_ids_of(state, len(model.vocabulary))
+        tokens = (*model.vocabulary.tokens, *new_tokens)
+        memory = max(model.context, model.recall.length if model.recall else 0)
+        lines: list[list[str]] = [[] for _ in range(count)]
+        at_once = max(1, _LOGITS_PER_DRAW // max(len(tokens), memory))
+        for first in range(0, count, at_once):
+            growing = np.arange(first, min(first + at_once, count))
+            recent = np.tile(start, (len(growing), 1))
             for _ in range(max_tokens):
-                tokens = self._draw(contexts)
-                goes_on = tokens != BOUNDARY_ID
-                contexts, growing = torch.column_stack([contexts[:, 1:], tokens])[goes_on], growing[goes_on]
+                drawn = self._draw(model.predictor.logits(recent, len(new_tokens)))
+                goes_on = drawn != BOUNDARY_ID
+                recent, growing = np.column_stack([recent, drawn])[goes_on, -memory:], growing[goes_on]
                 if not len(growing):
                     break
-                for line, token in zip(growing.tolist(), contexts[:, -1].tolist()):
-                    lines[line].append(token)
+                for line, token in zip(growing.tolist(), recent[:, -1].tolist()):
+                    lines[line].append(tokens[token])
         return lines
 
-    def _draw(self, contexts: Tensor) -> Tensor:
-        logits = logits_on_cpu(self.module, contexts)
+    def _draw(self, logits: np.ndarray) -> np.ndarray:
         if self.never_unknown:
-            logits[:, -1].fill_(-math.inf)
+            logits[:, self.model.vocabulary.unknown] = -np.inf
         if self.temperature == 0:
-            return logits.argmax(1)
+            return np.asarray(logits.argmax(1))
         if self.top_k is None or self.top_k >= logits.shape[1]:
             return self._pick_columns(logits)
-        top = logits.topk(self.top_k)
-        return top.indices.gather(1, self._pick_columns(top.values)[:, None])[:, 0]
+        top = np.argpartition(logits, -self.top_k)[:, -self.top_k :]
+        top = np.take_along_axis(top, np.argsort(-np.take_along_axis(logits, top, 1)), 1)
+        return np.asarray(top[np.arange(len(top)), self._pick_columns(np.take_along_axis(logits, top, 1))])
 
-    def _pick_columns(self, logits: Tensor) -> Tensor:
-        logits -= logits.amax(1, keepdim=True)
-        weights = logits.div_(max(self.temperature, _LOWEST_TEMPERATURE)).exp_().numpy()
-        return torch.from_numpy(_pick(weights, self.random.random(len(weights)) * weights.sum(1)))
+    def _pick_columns(self, logits: np.ndarray) -> np.ndarray:
+        logits -= logits.max(1, keepdims=True)
+        with np.errstate(over="ignore"):
+            logits /= max(self.temperature, _LOWEST_TEMPERATURE)
+        weights = np.exp(logits, out=logits)
+        return _pick(weights, self.random.random(len(weights)) * weights.sum(1))
 
 
 @kernel

@@ -1,32 +1,25 @@
 """Text as token ids. Each non-blank line is one sequence."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from itertools import chain, repeat
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from torchhw.errors import InputError, require_choice
-from torchhw.lm.vocabulary import (
-    BOUNDARY,
-    BOUNDARY_ID,
-    UNITS,
-    UNKNOWN,
-    Vocabulary,
-    composed,
-    number_by_frequency,
-)
-from torchhw.storage.files import PathLike, read_text, unify_line_ends
+from torchhw.errors import InputError, require_count
+from torchhw.lm.reading.numbering import Numbered, number_passages, passage_of_tokens
+from torchhw.lm.reading.passages import passage_of, read_passages
+from torchhw.lm.vocabulary import BOUNDARY, BOUNDARY_ID, TIDYING, UNKNOWN, Vocabulary, no_unknown_word
+from torchhw.storage.files import PathLike
+from torchhw.storage.reading import files_of, name_of
 
-MAX_EVENTS = 200_000_000
-_BYTE_ORDER_MARK = "\ufeff"
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """A text as token ids. Make one with `from_text` or `read`.
+    """A text as token ids. Make one with `from_text`, `from_tokens` or `read`.
 
     Each non-blank line is one sequence. An *event* is one prediction, so a line of n tokens has n + 1: its
     end is predicted too. `len(corpus)` counts the events.
@@ -34,8 +27,11 @@ class Corpus:
     Attributes:
         ids: The outcome of each event: every line's tokens, and then the boundary, id 0.
         vocabulary: The tokens that the ids stand for.
-        line_numbers: The number of each non-blank line, from 1.
-        encoding: The encoding of the file that was read.
+        line_numbers: The number of each non-blank line in its file, from 1.
+        encoding: The encoding of the files: the first that was not UTF-8, if there was one.
+        document_starts: The first event of each document: a file, or a record of JSON Lines.
+        new_tokens: The text's tokens that the vocabulary lacks. In `ids` they are all `<unk>`.
+        open_ids: `ids`, but with new token i as `len(vocabulary) + i`.
 
     Example:
         >>> from torchhw.lm import Corpus
@@ -48,15 +44,34 @@ class Corpus:
     vocabulary: Vocabulary
     line_numbers: np.ndarray
     encoding: str = "utf_8"
+    document_starts: np.ndarray = field(default_factory=lambda: np.zeros(1, np.int64))
+    new_tokens: Sequence[str] = ()
+    open_ids: np.ndarray = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if not self.new_tokens:
+            object.__setattr__(self, "open_ids", self.ids)
 
     @classmethod
-    def from_text(cls, text: str, unit: str = "word", vocabulary: Vocabulary | None = None) -> "Corpus":
-        """Split a string into tokens.
+    def from_text(
+        cls,
+        text: str,
+        unit: str = "word",
+        vocabulary: Vocabulary | None = None,
+        *,
+        lowercase: bool = False,
+        split_punctuation: bool = False,
+        paragraphs: bool = False,
+    ) -> "Corpus":
+        """Split a string, which is one document, into tokens.
 
         Args:
             text: One or more lines, with any line ends.
             unit: "word" splits at Unicode whitespace, and "char" into code points.
-            vocabulary: A vocabulary whose ids and unit to use. By default the text gets its own.
+            vocabulary: A vocabulary whose ids, unit and options to use. By default the text gets its own.
+            lowercase: As for `Vocabulary`, which keeps it. So a model applies it to the text that it scores.
+            split_punctuation: The same.
+            paragraphs: The same.
 
         Returns:
             The corpus.
@@ -69,42 +84,61 @@ class Corpus:
             >>> len(Corpus.from_text("to be")), len(Corpus.from_text("to be", "char"))
             (3, 6)
         """
-        unit = vocabulary.unit if vocabulary else unit
-        require_choice("unit", unit, UNITS)
-        lines = unify_line_ends(text.removeprefix(_BYTE_ORDER_MARK)).split("\n")
-        numbers = [number for number, line in enumerate(lines, 1) if line and not line.isspace()]
-        if not numbers:
-            raise InputError("the text is empty, or has only blank lines")
-        tokens = _tokens((composed(lines[number - 1], unit) for number in numbers), unit)
-        if vocabulary:
-            ids = vocabulary.encode(tokens)
-        else:
-            ids, vocabulary = number_by_frequency(tokens, unit)
-        if len(ids) > MAX_EVENTS:
-            raise InputError(f"the text has {len(ids):,} tokens; the limit is {MAX_EVENTS:,}")
-        return cls(ids, vocabulary, np.array(numbers))
+        start = _starting_vocabulary(vocabulary, unit, lowercase, split_punctuation, paragraphs)
+        return _corpus(number_passages([passage_of([text])], start), start, "the text")
+
+    @classmethod
+    def from_tokens(cls, lines: Iterable[Sequence[Any]], vocabulary: Vocabulary | None = None) -> "Corpus":
+        """Take the lines of one document that are split already, as by a tokenizer.
+
+        Args:
+            lines: A list for each line, of strings or of ids. The id 17 becomes the token "17".
+            vocabulary: A vocabulary whose ids to use. By default the text gets its own.
+
+        Returns:
+            The corpus.
+
+        Raises:
+            InputError: If there are no tokens, or one is empty or has a line end in it.
+
+        Example:
+            >>> from torchhw.lm import Corpus
+            >>> Corpus.from_tokens([["New York", "is"], [464, 3290]]).vocabulary.tokens
+            ('\\n', 'New York', 'is', '464', '3290')
+        """
+        start = vocabulary or Vocabulary((BOUNDARY,))
+        return _corpus(number_passages([passage_of_tokens(lines, False)], start, True), start, "the text")
 
     @classmethod
     def read(
         cls,
-        path: PathLike,
+        path: PathLike | Iterable[PathLike],
         unit: str = "word",
         vocabulary: Vocabulary | None = None,
         encoding: str | None = None,
+        *,
+        field: str | None = None,
+        lowercase: bool = False,
+        split_punctuation: bool = False,
+        paragraphs: bool = False,
     ) -> "Corpus":
-        """Read a text file, and split it as `from_text` does.
+        """Read text or JSON Lines, compressed or not, and split it as `from_text` does.
 
         Args:
-            path: The file.
+            path: A file, a folder, "-" for standard input, or a list of these.
             unit: "word" or "char".
-            vocabulary: A vocabulary whose ids and unit to use. By default the text gets its own.
-            encoding: The file's encoding. UTF-8, UTF-16, UTF-32 and Windows-1252 need not be named.
+            vocabulary: A vocabulary whose ids, unit and options to use. By default the text gets its own.
+            encoding: The files' encoding. UTF-8, UTF-16, UTF-32 and Windows-1252 need not be named.
+            field: The field of JSON Lines that holds the text. The default is "text".
+            lowercase: As for `from_text`.
+            split_punctuation: The same.
+            paragraphs: The same.
 
         Returns:
             The corpus, with the `encoding` that was used.
 
         Raises:
-            InputError: If the file is blank, or is not text.
+            InputError: If the files are blank, or one is not text.
 
         Example:
             >>> from pathlib import Path
@@ -113,10 +147,11 @@ class Corpus:
             >>> Corpus.read("names.txt", "char").vocabulary.tokens
             ('\\n', 'a', 'n', 'h', 's')
         """
-        text, encoding = read_text(path, encoding)
-        if not text or text.isspace():
-            raise InputError(f"{path} is empty, or has only blank lines")
-        return replace(cls.from_text(text, unit, vocabulary), encoding=encoding)
+        start = _starting_vocabulary(vocabulary, unit, lowercase, split_punctuation, paragraphs)
+        files = files_of(path)
+        passages = (each for file in files for each in read_passages(file, encoding, field, start.paragraphs))
+        name = name_of(files[0]) if len(files) == 1 else "every file"
+        return _corpus(number_passages(passages, start), start, name)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -125,20 +160,34 @@ class Corpus:
         size = f"{len(self.line_numbers):,} lines, {len(self):,} events, {len(self.vocabulary):,} tokens"
         return f"<Corpus of {size}, unit {self.vocabulary.unit!r}>"
 
-    def with_unknown(self) -> "Corpus":
+    def with_unknown(self, max_vocabulary: int | None = None) -> "Corpus":
         """The same text in a vocabulary that has `<unk>`, and so can read any other text.
 
+        Args:
+            max_vocabulary: Keep only this many of the most frequent tokens, beside the boundary and `<unk>`.
+
         Returns:
-            This corpus if it has `<unk>` already, and otherwise one with `<unk>` as its last token.
+            This corpus if nothing changes. Where `<unk>` is added, it is the last token.
 
         Example:
             >>> from torchhw.lm import Corpus
-            >>> Corpus.from_text("a b").with_unknown().vocabulary.tokens
-            ('\\n', 'a', 'b', '<unk>')
+            >>> Corpus.from_text("a b a").with_unknown(1).vocabulary.tokens
+            ('\\n', 'a', '<unk>')
         """
-        if self.vocabulary.unknown is not None:
+        tokens, unknown = self.vocabulary.tokens, self.vocabulary.unknown
+        if max_vocabulary is not None:
+            require_count("max_vocabulary", max_vocabulary)
+            marks = [BOUNDARY_ID] if unknown is None else [BOUNDARY_ID, unknown]
+            by_frequency = np.argsort(-np.bincount(self.ids, minlength=len(tokens)), kind="stable")
+            kept = np.append(marks, by_frequency[~np.isin(by_frequency, marks)][:max_vocabulary])
+            tokens = tuple(tokens[i] for i in np.sort(kept).tolist())
+        if unknown is None:
+            tokens = (*tokens, UNKNOWN)
+        if tokens == self.vocabulary.tokens:
             return self
-        return replace(self, vocabulary=replace(self.vocabulary, tokens=(*self.vocabulary.tokens, UNKNOWN)))
+        vocabulary = replace(self.vocabulary, tokens=tokens)
+        is_unchanged = max_vocabulary is None
+        return replace(self, vocabulary=vocabulary) if is_unchanged else in_vocabulary(self, vocabulary)
 
     def history(self, length: int) -> np.ndarray:
         """The tokens before each event, the newest first.
@@ -157,7 +206,7 @@ class Corpus:
             np.multiply(history[lag - 1, :-1], continues_line, out=history[lag, 1:])  # the boundary is 0
         return history
 
-    def examples(self, context: int = 2) -> tuple[Tensor, Tensor]:
+    def examples(self, context: int = 2) -> tuple["Tensor", "Tensor"]:
         """Every event, ready for a model and `cross_entropy`.
 
         Args:
@@ -172,12 +221,69 @@ class Corpus:
             >>> contexts.tolist(), outcomes.tolist()
             ([[0, 0], [0, 1], [1, 2]], [1, 2, 0])
         """
+        import torch
+
         return torch.from_numpy(self.history(context)).T.flip(1).long(), torch.from_numpy(self.ids).long()
 
 
-def _tokens(lines: Iterable[str], unit: str) -> Iterator[str]:
-    """Each line's tokens and then the boundary. No Python code runs for a token, which would be slow."""
-    if unit == "char":
-        return chain(BOUNDARY.join(lines), BOUNDARY)
-    words_and_ends = chain.from_iterable(zip(map(str.split, lines), repeat([BOUNDARY])))
-    return chain.from_iterable(words_and_ends)
+def _starting_vocabulary(given: Vocabulary | None, unit: str, *options: bool) -> Vocabulary:
+    """The given vocabulary, or one that has only the boundary and is to be filled."""
+    if given is None:
+        return Vocabulary((BOUNDARY,), unit, *options)
+    for name, asked in zip(TIDYING, options):
+        if asked and not getattr(given, name):
+            raise InputError(f"{name} is the vocabulary's to decide, and this one was made without it")
+    return given
+
+
+def _corpus(text: Numbered, vocabulary: Vocabulary, name: str) -> Corpus:
+    if not len(text.ids):
+        raise InputError(f"{name} is empty, or has only blank lines")
+    if len(vocabulary) > 1:
+        return corpus_of(text, vocabulary)
+    # Frequent tokens side by side keep the processor's caches warm.
+    most_frequent_first = np.argsort(-np.bincount(text.ids)[1:], kind="stable")
+    tokens = (BOUNDARY, *(text.new_tokens[i] for i in most_frequent_first.tolist()))
+    renumbered = np.append(BOUNDARY_ID, 1 + np.argsort(most_frequent_first)).astype(np.int32)
+    text = text._replace(ids=renumbered[text.ids], new_tokens=[])
+    return corpus_of(text, replace(vocabulary, tokens=tokens))
+
+
+def corpus_of(text: Numbered, vocabulary: Vocabulary) -> Corpus:
+    ids = text.ids
+    if text.new_tokens:
+        if vocabulary.unknown is None:
+            raise no_unknown_word(text.new_tokens[0])
+        ids = np.where(ids < len(vocabulary), ids, np.int32(vocabulary.unknown))
+    return Corpus(
+        ids, vocabulary, text.line_numbers, text.encoding, text.document_starts, text.new_tokens, text.ids
+    )
+
+
+def in_vocabulary(corpus: Corpus, vocabulary: Vocabulary) -> Corpus:
+    """The same tokens under another vocabulary's ids."""
+    tokens = [*corpus.vocabulary.tokens, *corpus.new_tokens]
+    renumbered = np.array([vocabulary.ids.get(token, -1) for token in tokens], np.int32)
+    new = np.flatnonzero((renumbered < 0) & (np.bincount(corpus.open_ids, minlength=len(tokens)) > 0))
+    renumbered[new] = len(vocabulary) + np.arange(len(new))
+    ids, new_tokens = renumbered[corpus.open_ids], [tokens[i] for i in new.tolist()]
+    text = Numbered(ids, new_tokens, corpus.line_numbers, corpus.document_starts, corpus.encoding)
+    return corpus_of(text, vocabulary)
+
+
+def line_ends(corpus: Corpus) -> np.ndarray:
+    """For each line, the event after its last."""
+    return np.flatnonzero(corpus.ids == BOUNDARY_ID) + 1
+
+
+def some_lines(corpus: Corpus, is_kept: np.ndarray) -> Corpus:
+    """Part of a text, chosen by line."""
+    keeps_event = np.repeat(is_kept, np.diff(line_ends(corpus), prepend=0))
+    kept = np.flatnonzero(keeps_event)
+    return replace(
+        corpus,
+        ids=corpus.ids[kept],
+        open_ids=corpus.open_ids[kept],
+        line_numbers=corpus.line_numbers[is_kept],
+        document_starts=np.searchsorted(kept, corpus.document_starts),
+    )

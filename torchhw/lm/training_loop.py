@@ -22,11 +22,13 @@ def take_steps(
     decay: float,
     ranks: Ranks,
     read_every: int,
+    sharded: bool = False,
 ) -> Iterator[tuple[int, float]]:
     """Minimise the sum of every rank's `own_term()`, and yield (steps taken, loss) for each step.
 
     Reading a loss makes the host wait for the device. So losses stay there until the last step or a multiple
     of `read_every`, and then come out together. Those steps are yielded while the weights are still theirs.
+    If the weights are `sharded`, each rank has its own, and a term's `backward()` exchanges what they share.
     """
     lr = optimizer.param_groups[0]["lr"]
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -36,7 +38,7 @@ def take_steps(
         optimizer.zero_grad()
         with torch.enable_grad():
             term = own_term()
-            ranks.backward(term, parameters)
+            ranks.backward(term, [] if sharded else parameters)
         unread.append(term.detach())
         if step % read_every == 0 or step == steps - 1:
             yield from enumerate(read_losses(unread, ranks, lr), step + 1 - len(unread))

@@ -2,7 +2,6 @@
 
 import reprlib
 import unicodedata
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,16 +9,16 @@ from itertools import count, repeat
 
 import numpy as np
 
-from torchhw.errors import InputError
+from torchhw.errors import InputError, require_choice
+from torchhw.lm.reading.tidying import with_paragraphs_joined, with_punctuation_apart
+from torchhw.lm.reading.token_table import CHARACTERS, WORDS, TokenTable, table_of
+from torchhw.storage.reading import unify_line_ends
 
 UNITS = ("word", "char")
 BOUNDARY, BOUNDARY_ID = "\n", 0  # no token can be a line end, so no text spells it
 UNKNOWN = "<unk>"
-
-
-def composed(text: str, unit: str) -> str:
-    """A word is the same word however its accents are stored. Characters are code points, as they are."""
-    return unicodedata.normalize("NFC", text) if unit == "word" else text
+_BYTE_ORDER_MARK = "\ufeff"
+TIDYING = ("lowercase", "split_punctuation", "paragraphs")
 
 
 def visible(token: str) -> str:
@@ -31,11 +30,15 @@ def visible(token: str) -> str:
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The tokens that a model knows. A `Corpus` makes one, with the most frequent tokens first.
+    """The tokens that a model knows, and how text becomes them. A `Corpus` makes one, most frequent first.
 
     Args:
         tokens: The token with each id. The first is the boundary "\\n", which starts and ends a line.
         unit: "word" or "char".
+        lowercase: Whether text is put in lower case.
+        split_punctuation: Whether each punctuation mark or symbol is a word of its own. Those inside
+            "don't", "well-known" and "3.14" stay there.
+        paragraphs: Whether wrapped lines are joined, so that only a blank line ends a sequence.
 
     Example:
         >>> from torchhw.lm import Vocabulary
@@ -46,22 +49,66 @@ class Vocabulary:
 
     tokens: tuple[str, ...]
     unit: str = "word"
+    lowercase: bool = False
+    split_punctuation: bool = False
+    paragraphs: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("unit", self.unit, UNITS)
+        if self.split_punctuation and self.unit == "char":
+            raise InputError("split_punctuation is for words; by character, each mark is a token already")
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def __repr__(self) -> str:
-        return f"Vocabulary(tokens={reprlib.repr(self.tokens)}, unit={self.unit!r})"
+        options = "".join(f", {name}=True" for name in TIDYING if getattr(self, name))
+        return f"Vocabulary(tokens={reprlib.repr(self.tokens)}, unit={self.unit!r}{options})"
 
     @cached_property
     def ids(self) -> dict[str, int]:
         """Each token's id."""
         return dict(zip(self.tokens, count()))
 
-    @property
+    @cached_property
     def unknown(self) -> int | None:
         """The id of `<unk>`, or None if there is no such token."""
-        return self.ids.get(UNKNOWN)
+        return self.tokens.index(UNKNOWN) if UNKNOWN in self.tokens else None
+
+    def tidy(self, text: str) -> str:
+        """Apply the options. Words also have their accents composed, so that each has one spelling.
+
+        Args:
+            text: One or more lines.
+
+        Returns:
+            The text as it is split, with a line feed for each line end.
+
+        Example:
+            >>> from torchhw.lm import Vocabulary
+            >>> Vocabulary(("\\n",), lowercase=True, split_punctuation=True).tidy("Don't, Al!").split()
+            ["don't", ',', 'al', '!']
+        """
+        text = unify_line_ends(text).removeprefix(_BYTE_ORDER_MARK).replace("\n" + _BYTE_ORDER_MARK, "\n")
+        if self.lowercase:
+            text = text.lower()
+        if self.unit == "word":
+            text = unicodedata.normalize("NFC", text)
+        if self.split_punctuation:
+            text = with_punctuation_apart(text)
+        return with_paragraphs_joined(text) if self.paragraphs else text
+
+    @cached_property
+    def _leaves_ascii_alone(self) -> bool:
+        return not any(getattr(self, name) for name in TIDYING)
+
+    @cached_property
+    def _table(self) -> TokenTable:
+        return table_of(self.tokens)
+
+    @property
+    def _way(self) -> int:
+        return WORDS if self.unit == "word" else CHARACTERS
 
     def split(self, line: str) -> list[str]:
         """Cut a line into words at Unicode whitespace, or into code points.
@@ -107,15 +154,8 @@ class Vocabulary:
         try:
             return np.fromiter(map(self.ids.__getitem__, tokens), np.int32)
         except KeyError as error:
-            raise InputError(f"token {error} is not in the vocabulary, which has no {UNKNOWN}") from None
+            raise no_unknown_word(error.args[0]) from None
 
 
-def number_by_frequency(tokens: Iterable[str], unit: str) -> tuple[np.ndarray, Vocabulary]:
-    """The tokens' ids in a new vocabulary. Frequent tokens side by side keep the processor's caches warm."""
-    numbers = defaultdict(count(1).__next__, {BOUNDARY: BOUNDARY_ID})  # in the order of first appearance
-    numbered = np.fromiter(map(numbers.__getitem__, tokens), np.int32)
-    most_frequent_first = 1 + np.argsort(-np.bincount(numbered)[1:], kind="stable")
-    number_of_id = np.append(BOUNDARY_ID, most_frequent_first)
-    id_of_number = np.argsort(number_of_id).astype(np.int32)
-    spellings = list(numbers)
-    return id_of_number[numbered], Vocabulary(tuple(spellings[i] for i in number_of_id.tolist()), unit)
+def no_unknown_word(token: str) -> InputError:
+    return InputError(f"token {token!r} is not in the vocabulary, which has no {UNKNOWN}")

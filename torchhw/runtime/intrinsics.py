@@ -136,3 +136,32 @@ def _stack_words(typing: Any, count: Any) -> Any:
 
 
 stack_words = intrinsic(_stack_words)
+
+
+def _vector_at(typing: Any, address: Any, length: Any, kind: Any) -> Any:
+    """Raw memory as an array that nothing owns. `kind` is a type of numpy's, such as `np.int32`."""
+    vector = types.Array(kind.dtype, 1, "C")
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array = context.make_array(vector)(context, builder)
+        item_bytes = context.get_constant(types.intp, kind.dtype.bitwidth // 8)
+        data = builder.inttoptr(args[0], array.data.type)
+        context.populate_array(
+            array, data=data, shape=[args[1]], strides=[item_bytes], itemsize=item_bytes, meminfo=None
+        )
+        return array._getvalue()
+
+    return vector(types.int64, types.int64, kind), emit
+
+
+vector_at = intrinsic(_vector_at)
+
+
+def _count_ones(typing: Any, bits: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctpop(args[0])
+
+    return types.uint64(types.uint64), emit
+
+
+count_ones = intrinsic(_count_ones)

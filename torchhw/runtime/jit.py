@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from numba import types
 
 from torchhw.runtime.kernel_cache import KernelFiles
@@ -29,8 +30,9 @@ def summing_kernel(function: Function, allocates: bool = True, **options: Any) -
 
 
 def helper(function: Function) -> Function:
-    """A function that only kernels call, and that is compiled into them."""
-    return cast(Function, numba.njit(**_OPTIONS, no_cpython_wrapper=True, forceinline=True)(function))
+    """A function that only kernels call, and that is compiled into them. It makes no arrays."""
+    options = _OPTIONS | WITHOUT_REFERENCE_COUNTS
+    return cast(Function, numba.njit(**options, no_cpython_wrapper=True, forceinline=True)(function))
 
 
 def range_kernel(function: Callable[[int, int, int], None], summing: bool = False) -> Any:
@@ -41,4 +43,5 @@ def range_kernel(function: Callable[[int, int, int], None], summing: bool = Fals
 
 
 def _files(function: Callable[..., Any]) -> KernelFiles:
-    return KernelFiles(f"{function.__module__}.{function.__qualname__}")
+    tools = (numba.__version__, np.__version__, numba.config.BOUNDSCHECK)
+    return KernelFiles(f"{function.__module__}.{function.__qualname__}", tools)

@@ -14,8 +14,6 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import numba
-import numpy as np
 from platformdirs import user_cache_path
 
 from torchhw.errors import InputError
@@ -29,10 +27,10 @@ _MOST_FILES = 1000  # about 40 MB; all of torchhw's own kernels are under a hund
 
 
 class KernelFiles:
-    """The cached machine code of the function with this name."""
+    """The cached machine code of the function with this name, as compiled by `tools`."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, tools: object) -> None:
+        self.name, self.tools = name, tools
 
     def read(self, key: str) -> bytes | None:
         path = self._path(key)
@@ -53,8 +51,7 @@ class KernelFiles:
             _clear_unused()
 
     def _path(self, key: str) -> Path:
-        versions = (sys.version, numba.__version__, np.__version__, numba.config.BOUNDSCHECK)
-        digest = hashlib.sha256(repr((self.name, key, _source_digest(), versions)).encode())
+        digest = hashlib.sha256(repr((self.name, key, _source_digest(), sys.version, self.tools)).encode())
         return _folder() / f"{digest.hexdigest()[:32]}.kernel"
 
 

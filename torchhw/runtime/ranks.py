@@ -50,13 +50,32 @@ class Ranks(NamedTuple):
         """This rank's part of `count` items."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
-    def add_up(self, *tensors: "torch.Tensor | None") -> None:
-        """Replace each tensor with its sum over the ranks."""
+    def add_up(self, *tensors: "torch.Tensor | np.ndarray | None") -> None:
+        """Replace each tensor or array with its sum over the ranks."""
         if self.size > 1:
+            import numpy as np
+            import torch
             import torch.distributed as dist
 
             for tensor in tensors:
-                dist.all_reduce(tensor)
+                dist.all_reduce(torch.from_numpy(tensor) if isinstance(tensor, np.ndarray) else tensor)
+
+    def interleave(self, head: "np.ndarray", parts: list["np.ndarray"]) -> "np.ndarray":
+        """One vector: `head`, then every rank's first part in rank order, then their second, and so on."""
+        import numpy as np
+        import torch
+        import torch.distributed as dist
+
+        lengths = np.array(self.gather([len(part) for part in parts])).T
+        whole = np.empty(len(head) + lengths.sum(), head.dtype)
+        whole[: len(head)] = head
+        for number, place in enumerate(np.split(whole[len(head) :], lengths.cumsum()[:-1])):
+            part, sender = divmod(number, self.size)
+            if sender == self.rank:
+                place[:] = parts[part]
+            if len(place):
+                dist.broadcast(torch.from_numpy(place.view(np.uint8)), sender)
+        return whole
 
     def backward(self, own_term: "torch.Tensor", parameters: Iterable["torch.Tensor"]) -> None:
         """`loss.backward()` for a loss that is the sum of every rank's `own_term`.

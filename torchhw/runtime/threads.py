@@ -13,8 +13,8 @@ def thread_count() -> int:
     """torch's thread count, without importing torch for it. A forked child gets 1: OpenMP would hang."""
     if os.getpid() != _IMPORTING_PROCESS:
         return 1
-    if torch := sys.modules.get("torch"):
-        return int(torch.get_num_threads())
+    if ask_torch := getattr(sys.modules.get("torch"), "get_num_threads", None):  # it may be half imported
+        return int(ask_torch())
     if (requested := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
         return max(1, int(requested))
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

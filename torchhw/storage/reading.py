@@ -3,7 +3,7 @@
 import codecs
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from io import BufferedReader, IncrementalNewlineDecoder
@@ -32,6 +32,32 @@ def is_standard_input(path: PathLike) -> bool:
 
 def name_of(path: PathLike) -> str:
     return "standard input" if is_standard_input(path) else os.fspath(path)
+
+
+def files_of(paths: PathLike | Iterable[PathLike]) -> list[PathLike]:
+    """The files, with each folder's in order of name at any depth. Hidden ones are left out."""
+    files: list[PathLike] = []
+    for path in [paths] if isinstance(paths, (str, os.PathLike)) else paths:
+        if is_standard_input(path):
+            files.append(path)
+        elif Path(path).is_dir():
+            files += _files_in(Path(path))
+        else:
+            Path(path).stat()  # a missing file is reported before any is read
+            files.append(path)
+    if not files:
+        raise InputError("there are no files to read")
+    return files
+
+
+def _files_in(folder: Path) -> list[Path]:
+    def is_hidden(path: Path) -> bool:
+        return any(part.startswith(".") for part in path.relative_to(folder).parts)
+
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and not is_hidden(path))
+    if not files:
+        raise InputError(f"the folder {folder} has no files")
+    return files
 
 
 @contextmanager

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from torchhw.errors import InputError, require_choice, require_non_negative
+from torchhw.lm.blocks import TEXTBOOK
 from torchhw.lm.counts import Counts
 from torchhw.lm.dense.concat_optimum import fit_concat
 from torchhw.lm.dense.model import require_dense_fits
-from torchhw.lm.features import TEXTBOOK, FeatureMap
+from torchhw.lm.features import FeatureMap
 from torchhw.lm.text import Corpus
 
 # Stands for -inf in concat's θ*, where two tokens never seen together could rule out every outcome.

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchhw.lm.blocks import TEXTBOOK
 from torchhw.lm.counts import Counts
 from torchhw.lm.dense.closed_form import optimum
 from torchhw.lm.dense.comparison_result import Compared, Comparison
 from torchhw.lm.dense.model import LinearLM
 from torchhw.lm.dense.train import DEFAULT_LR, DEFAULT_STEPS, train
-from torchhw.lm.features import TEXTBOOK, FeatureMap
+from torchhw.lm.features import FeatureMap
 from torchhw.lm.text import Corpus
 from torchhw.optim import Adam
 from torchhw.optim.choice import OptimizerLike

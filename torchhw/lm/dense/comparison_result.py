@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from torchhw.errors import InputError, require_choice, require_count
+from torchhw.lm.blocks import TEXTBOOK
 from torchhw.lm.counts import Counts
 from torchhw.lm.dense.closed_form import Optimum, theta_star
 from torchhw.lm.dense.model import LinearLM
-from torchhw.lm.features import TEXTBOOK
 from torchhw.lm.vocabulary import visible
 from torchhw.report.result_table import ResultTable, ShownAsTable
 

@@ -35,12 +35,13 @@ class LinearLM(nn.Linear):
 
     `weight` is θᵀ, and starts at zero: the uniform guess. With a as the last token, b as the one before it,
     and δ as a token's one-hot vector, ψ is `δ(a)` for "onehot", `[δ(a), δ(b)]` for "concat", and
-    `δ(a) ⊗ δ(b)` for "outer". "all" has those of "concat" and the products of the last 2, 3, … tokens.
+    `δ(a) ⊗ δ(b)` for "outer". "all" has those of "concat" and the products of the last 2, 3, … tokens,
+    and "ngram" the same without `δ(b)`.
 
     Args:
         vocab_size: How many tokens there are, the boundary included.
-        features: "onehot", "concat", "outer" or "all".
-        context: How many tokens the features "all" read. The default is 4.
+        features: "onehot", "concat", "outer", "ngram" or "all".
+        context: How many tokens the features "ngram" and "all" read. The default is 4.
         bias: Whether to add a bias to the logits.
         device: Where the weights are put, as for `nn.Linear`.
         dtype: Their type, as for `nn.Linear`.

@@ -1,116 +1,144 @@
-"""Building a text's tree of contexts, and counting how often the text has each part of it."""
+"""Building a text's tree of contexts, and counting how often the text has each part of it.
 
-from collections.abc import Iterator
+The events are sorted by outcome once. Each level then sorts every group of events by one older token, keeping
+their order otherwise. So a group is a node, and its runs of one outcome are that node's entries.
+"""
+
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from torchhw.errors import InputError
-from torchhw.lm.counts import distinct_pairs, group_pairs
-from torchhw.lm.features import BEFORE_LAST, FeatureMap, last_tokens
-from torchhw.lm.sparse.sorted_rows import MAX_INDEX, Index
-from torchhw.lm.sparse.trie import ROOT, Trie
-from torchhw.lm.text import Corpus
+from torchhw.lm.blocks import BEFORE_LAST, Block, context_of, last_tokens
+from torchhw.lm.sparse.grouping import Entries, Groups, all_events, entries_of, subdivide
+from torchhw.lm.sparse.trie import MAX_INDEX, PAIR_LEVEL, ROOT, Index, Trie, token_type
+
+_EVERY_ENTRY = 1  # as the least count that an entry needs
+_NO_ENTRY = MAX_INDEX
 
 
 class Tally(NamedTuple):
-    """How often a text has each entry and each node."""
+    """How often a text has each entry and each node. What was pruned still counts in `kinds` and `rare`."""
 
     entries: np.ndarray
     nodes: np.ndarray
+    kinds: np.ndarray  # by node: how many different outcomes follow it
+    endings: np.ndarray  # by node: the events whose longest context in the tree it is
+    rare: np.ndarray  # for the skip nodes and then each level: how many entries occur once, and twice
 
     @property
     def events(self) -> int:
         return int(self.nodes[ROOT])
 
 
-class _Nodes(NamedTuple):
-    """One stretch of the nodes: the root, the skip nodes, or a level."""
+class _Stretch(NamedTuple):
+    """One stretch of the nodes, with its entries: the root, the skip nodes, or a level."""
 
-    tokens: Tensor
-    counts: Tensor
-    child_counts: Tensor
-
-
-class _Entries(NamedTuple):
-    """The entries of such a stretch."""
-
-    per_node: Tensor
-    outcomes: Tensor
-    counts: Tensor
+    tokens: np.ndarray
+    counts: np.ndarray
+    parents: np.ndarray  # within the level above, for the pairs and deeper
+    entries: Entries
 
 
-def build_trie(corpus: Corpus, features: FeatureMap, device: torch.device) -> tuple[Trie, Tally]:
-    """The work is sorting, which `device` does. The results are on the CPU."""
-    nodes, entries = zip(*_stretches(corpus, features, device))
+def build_trie(
+    ids: np.ndarray, size: int, blocks: tuple[Block, ...], own: slice, prune: int = 0, least_skip: int = 1
+) -> tuple[Trie, Tally]:
+    """The shared part of the tree, and the contexts whose last token is in `own`.
+
+    Runs of three or more tokens need more than `prune` occurrences, and a skip node's entries `least_skip`.
+    """
+    has_skips = BEFORE_LAST in blocks
+    events, everything = all_events(ids, size)
+    stretches = [_root(ids, size)]
+
+    skip_events = events.copy() if has_skips else events[:0]
+    skips = subdivide(skip_events, everything if has_skips else Groups.none(), ids, 1, size)
+    stretches.append(_for_every_token(skips, entries_of(skip_events, skips, size, least_skip), size))
+    del skip_events
+
+    groups = subdivide(events, everything, ids, 0, size)
+    groups = groups.chosen((groups.tokens >= own.start) & (groups.tokens < own.stop))
+    least = _EVERY_ENTRY if last_tokens(1) in blocks else _NO_ENTRY
+    stretches.append(_for_every_token(groups, entries_of(events, groups, size, least), size))
+
+    for level in range(PAIR_LEVEL, context_of(blocks)):
+        children = subdivide(events, groups, ids, level, size)
+        if level == PAIR_LEVEL:  # the level above has a node for every token, and not only for each group
+            children = children._replace(parents=groups.tokens[children.parents].astype(Index))
+        least = prune + 1 if last_tokens(level + 1) in blocks else _NO_ENTRY
+        entries = entries_of(events, children, size, least)
+        holds_cross_terms = level == PAIR_LEVEL and has_skips
+        if prune and not holds_cross_terms:
+            is_kept = entries.per_node > 0
+            children = children.chosen(is_kept)
+            entries = entries._replace(per_node=entries.per_node[is_kept], kinds=entries.kinds[is_kept])
+        groups = children
+        stretches.append(_Stretch(groups.tokens, groups.sizes, groups.parents, entries))
+    del events, groups
+    return _joined(stretches)
+
+
+def _root(ids: np.ndarray, size: int) -> _Stretch:
+    counts, every_token = np.bincount(ids, minlength=size), np.arange(size, dtype=token_type(size))
+    one = np.ones(1, Index)
+    entries = Entries(size * one, size * one, every_token, counts.astype(Index), np.zeros(2, np.int64))
+    return _Stretch(every_token[:1], len(ids) * one, one[:0], entries)
+
+
+def _for_every_token(groups: Groups, entries: Entries, size: int) -> _Stretch:
+    """The skip nodes and the last nodes exist whether or not the text has them."""
+
+    def spread(by_group: np.ndarray) -> np.ndarray:
+        by_token = np.zeros(size, Index)
+        by_token[groups.tokens] = by_group
+        return by_token
+
+    entries = entries._replace(per_node=spread(entries.per_node), kinds=spread(entries.kinds))
+    return _Stretch(
+        np.arange(size, dtype=token_type(size)), spread(groups.sizes), np.zeros(0, Index), entries
+    )
+
+
+def _joined(stretches: list[_Stretch]) -> tuple[Trie, Tally]:
+    _, skips, *levels = stretches
+    entries = [each.entries for each in stretches]
     if (weights := sum(len(each.outcomes) for each in entries)) > MAX_INDEX:
         raise InputError(f"the model would have {weights:,} weights; the limit is {MAX_INDEX:,}")
-    child_counts = [each.child_counts for each in nodes]
-    tokens = _joined([each.tokens for each in nodes])
-    first_child = len(tokens) - sum(int(counts.sum()) for counts in child_counts)
+
+    child_counts = [np.zeros(1 + len(skips.tokens), Index)]
+    endings = [child_counts[0]]
+    for level, below in pairwise(levels):
+        children, their_events = _children_of(level, below)
+        child_counts.append(children)
+        endings.append(level.counts - their_events)
+    if len(levels) == 1:  # kernels take it that the last nodes have rows of children
+        child_counts.append(np.zeros(len(skips.tokens), Index))
+
     trie = Trie(
-        child_starts=_starts(first_child, child_counts),
-        tokens=tokens,
+        child_starts=_starts(1 + 2 * len(skips.tokens), child_counts),
+        tokens=np.concatenate([each.tokens for each in stretches]),
         entry_starts=_starts(0, [each.per_node for each in entries]),
-        outcomes=_joined([each.outcomes for each in entries]),
+        outcomes=np.concatenate([each.outcomes for each in entries]),
     )
-    return trie, Tally(_joined([each.counts for each in entries]), _joined([each.counts for each in nodes]))
+    return trie, Tally(
+        entries=np.concatenate([each.counts for each in entries]),
+        nodes=np.concatenate([each.counts for each in stretches]),
+        kinds=np.concatenate([each.kinds for each in entries]),
+        endings=np.concatenate([*endings, levels[-1].counts]),
+        rare=np.array([each.entries.rare for each in (skips, *levels)]),
+    )
 
 
-def _stretches(
-    corpus: Corpus, features: FeatureMap, device: torch.device
-) -> Iterator[tuple[_Nodes, _Entries]]:
-    """The root, the skip nodes and each level, in the tree's order."""
-    size = features.vocab_size
-    outcomes = torch.from_numpy(corpus.ids).to(device)
-    history = torch.from_numpy(corpus.history(max(2, features.context))).to(device)
-    every_token = torch.arange(size, dtype=torch.int32, device=device)
-
-    def entries(node_of_event: Tensor, node_count: int, has_weights: bool) -> _Entries:
-        used = len(outcomes) if has_weights else 0
-        seen = distinct_pairs(node_of_event[:used], outcomes[:used], size)
-        return _Entries(_count(seen.major, node_count), seen.minor.int(), seen.times.int())
-
-    def one(value: int) -> Tensor:
-        return every_token.new_full((1,), value)
-
-    root = _Nodes(tokens=one(0), counts=one(len(corpus)), child_counts=one(0))
-    yield root, _Entries(per_node=one(size), outcomes=every_token, counts=_count(outcomes, size))
-
-    skip_nodes = _childless(every_token, _count(history[1], size))
-    yield skip_nodes, entries(history[1], size, BEFORE_LAST in features.blocks)
-
-    node_of_event = history[0]
-    level = _childless(every_token, _count(node_of_event, size))
-    for length in range(1, features.context + 1):
-        level_entries = entries(node_of_event, len(level.tokens), last_tokens(length) in features.blocks)
-        if length == features.context:
-            yield level, level_entries
-        else:
-            children, node_of_event = group_pairs(node_of_event, history[length], size)
-            yield level._replace(child_counts=_count(children.major, len(level.tokens))), level_entries
-            level = _childless(children.minor.int(), children.times.int())
+def _children_of(level: _Stretch, below: _Stretch) -> tuple[np.ndarray, np.ndarray]:
+    """How many children each node of a level has, and how many events they have."""
+    children, events = np.zeros((2, len(level.tokens)), Index)
+    np.add.at(children, below.parents, Index(1))
+    np.add.at(events, below.parents, below.counts)
+    return children, events
 
 
-def _childless(tokens: Tensor, counts: Tensor) -> _Nodes:
-    return _Nodes(tokens, counts, torch.zeros_like(tokens))
-
-
-def _count(items: Tensor, size: int) -> Tensor:
-    return items.bincount(minlength=size).int()
-
-
-def _joined(parts: list[Tensor]) -> np.ndarray:
-    """In numpy's memory, whose huge pages make the kernels' scattered reads faster."""
-    joined = np.empty(sum(map(len, parts)), np.int32)
-    for place, part in zip(torch.from_numpy(joined).split([len(part) for part in parts]), parts):
-        place.copy_(part)
-    return joined.view(Index)
-
-
-def _starts(first: int, lengths: list[Tensor]) -> np.ndarray:
+def _starts(first: int, lengths: list[np.ndarray]) -> np.ndarray:
     """Where rows of these lengths start, and where the last one ends."""
-    starts = _joined([lengths[0].new_full((1,), first), *lengths])
-    return starts.cumsum(dtype=Index)
+    starts = np.concatenate([np.array([first], Index), *lengths])
+    return np.cumsum(starts, out=starts)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchhw.lm.sparse.sorted_rows import NOT_FOUND, Index, Overlap, find, overlap
-from torchhw.lm.sparse.trie import FIRST_SKIP_NODE, ROOT, Trie, first_pair, skip_node, vocab_size
+from torchhw.lm.sparse.search import first_pair, skip_node, vocab_size
+from torchhw.lm.sparse.sorted_rows import NOT_FOUND, Overlap, find, overlap
+from torchhw.lm.sparse.trie import FIRST_SKIP_NODE, ROOT, Index, Trie
 from torchhw.runtime.jit import kernel
 from torchhw.runtime.threads import over_ranges
 
@@ -44,8 +45,9 @@ def _link(trie: Trie, links: Links, start: int, stop: int) -> None:
     node_parents, nodes, parents, skips = links
     pairs_start = first_pair(vocab_size(trie))
     for node in range(start, stop):
-        for child in range(child_starts[node], child_starts[node + 1]):
-            node_parents[child] = node
+        if node + 1 < len(child_starts):
+            for child in range(child_starts[node], child_starts[node + 1]):
+                node_parents[child] = node
         parent = np.int64(node_parents[node])
         is_pair = ROOT < parent < pairs_start
         for entry in range(entry_starts[node], entry_starts[node + 1]):
@@ -57,7 +59,7 @@ def _link(trie: Trie, links: Links, start: int, stop: int) -> None:
                 skips[entry] = find(entry_starts, outcomes, skip_node(tokens[node]), outcome)
 
 
-def cross_terms(trie: Trie, links: Links, pairs: slice) -> Overlap:
+def cross_terms(trie: Trie, links: Links, pairs: slice | np.ndarray) -> Overlap:
     """For each of these pairs, the outcomes that both its last node (left) and its skip node (right) have."""
-    last_nodes, skip_nodes = links.node_parents[pairs], FIRST_SKIP_NODE + trie.tokens[pairs]
+    last_nodes, skip_nodes = links.node_parents[pairs], FIRST_SKIP_NODE + trie.tokens[pairs].astype(Index)
     return overlap(trie.entry_starts, trie.outcomes, last_nodes, skip_nodes, trie.vocab_size)

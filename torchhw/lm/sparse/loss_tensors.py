@@ -12,11 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchhw.lm.sparse.gradient import CountedTrie
+from torchhw.lm.sparse.layout import CountedTrie
 from torchhw.lm.sparse.links import NODES_PER_THREAD, cross_terms
-from torchhw.lm.sparse.sorted_rows import Overlap, to_tensor
-from torchhw.lm.sparse.trie import LAST_LEVEL, PAIR_LEVEL, ROOT, Trie
-from torchhw.runtime.ranks import Ranks
+from torchhw.lm.sparse.sorted_rows import Overlap
+from torchhw.lm.sparse.trie import LAST_LEVEL, PAIR_LEVEL, ROOT, Index
 from torchhw.runtime.threads import over_ranges
 
 _ROOT_NODE = slice(ROOT, ROOT + 1)
@@ -47,11 +46,11 @@ class _LevelSums(NamedTuple):
 
 
 class TensorLoss:
-    """Maps weights like `like` to this rank's own term of the mean loss."""
+    """Maps float64 weights to the term of the mean loss from the last tokens `tokens`, for one of `ranks`."""
 
-    def __init__(self, text: CountedTrie, ranks: Ranks, like: Tensor) -> None:
-        trie, device = text.trie, like.device
-        levels = trie.levels(_own_tokens(trie, ranks))
+    def __init__(self, text: CountedTrie, tokens: slice, ranks: int, device: torch.device) -> None:
+        trie = text.trie
+        levels = trie.levels(tokens)
         # Other ranks' entries lie between ours, so every second stretch of the weights is left out.
         own = [trie.entries(nodes) for nodes in (_ROOT_NODE, trie.skip_nodes, *levels)]
         edges = [edge for entries in own for edge in (entries.start, entries.stop)]
@@ -59,20 +58,23 @@ class TensorLoss:
 
         self.skip_level, *_ = _levels_on(device, text, [trie.skip_nodes])
         self.levels = _levels_on(device, text, levels)
-        has_skip_entries = len(self.skip_level.nodes) > 0
         has_pairs = len(levels) > PAIR_LEVEL
-        self.pair_links = _pair_links_on(device, text, levels) if has_skip_entries and has_pairs else None
+        self.pair_links = _pair_links_on(device, text, levels) if trie.has_skips and has_pairs else None
 
         self.events = text.tally.events
-        self.leaf_counts = to_tensor(text.tally.nodes[levels[-1]], device).double()
-        self.entry_counts = to_tensor(text.tally.entries, device).double().div_(ranks.size)
+        endings = [text.tally.endings[nodes] for nodes in levels]
+        self.endings = [to_tensor(each, device).double() if each.any() else None for each in endings]
+        counts = np.zeros(len(trie.outcomes))
+        for entries in own:
+            counts[entries] = text.tally.entries[entries]
+        counts[trie.shared_entries] /= ranks
+        self.entry_counts = torch.from_numpy(counts).to(device)
 
     def __call__(self, weights: Tensor) -> Tensor:
-        weights = weights.double()
         bias_factors, skip_factors, *level_factors = weights.exp().split(self.stretches)[::2]
         root = _LevelSums(masses=bias_factors, gains=bias_factors, totals=bias_factors.sum(0, keepdim=True))
 
-        above = root
+        above, loss = root, -(self.entry_counts * weights).sum()
         for number, (level, factors) in enumerate(zip(self.levels, level_factors)):
             bases = above.masses.index_select(0, level.parents)
             totals = above.totals.index_select(0, level.node_parents)
@@ -83,9 +85,9 @@ class TensorLoss:
             gains = masses - bases
             totals = totals.index_add(0, level.nodes, gains)
             above = _LevelSums(masses if len(masses) else above.masses, gains, totals)
-
-        log_totals = (self.leaf_counts * above.totals.log()).sum()
-        return (log_totals - (self.entry_counts * weights).sum()) / self.events
+            if (endings := self.endings[number]) is not None:
+                loss = loss + (endings * totals.log()).sum()
+        return loss / self.events
 
     def _from_skip_nodes(
         self, pairs: _PairLinks, root: _LevelSums, last: _LevelSums, skip_factors: Tensor
@@ -99,11 +101,9 @@ class TensorLoss:
         return by_skip_node.index_select(0, pairs.skip_nodes).index_add(0, pairs.term_pairs, terms)
 
 
-def _own_tokens(trie: Trie, ranks: Ranks) -> slice:
-    """A range of last tokens with this rank's share of the nodes and entries."""
-    sizes = trie.subtree_starts()
-    share = ranks.share(int(sizes[-1]))
-    return slice(*np.searchsorted(sizes, [share.start, share.stop]).tolist())
+def to_tensor(indices: np.ndarray, device: torch.device) -> Tensor:
+    """Unsigned indices as int32. On the CPU it shares the memory of an array of `Index`."""
+    return torch.from_numpy(indices.astype(Index, copy=False).view(np.int32)).to(device)
 
 
 def _within(indices: np.ndarray, target: slice, device: torch.device) -> Tensor:

@@ -1,32 +1,32 @@
 """The same linear model at word scale: a weight only where its (feature, outcome) occurs in training."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchhw.errors import InputError
+from torchhw.lm.blocks import BEFORE_LAST, last_tokens
 from torchhw.lm.dense.model import LOGITS_AT_ONCE, LinearLM
-from torchhw.lm.features import BEFORE_LAST, FeatureMap, last_tokens
-from torchhw.lm.sparse.counting import Tally, build_trie
-from torchhw.lm.sparse.gradient import CountedTrie
+from torchhw.lm.features import FeatureMap
+from torchhw.lm.scoring.predictors import score_ids
+from torchhw.lm.scoring.tables import Tables
+from torchhw.lm.sparse.calibration import starting_bias
+from torchhw.lm.sparse.counting import Tally
+from torchhw.lm.sparse.layout import CountedTrie, count_text
 from torchhw.lm.sparse.links import Links, link
-from torchhw.lm.sparse.loss import Objective
-from torchhw.lm.sparse.scoring import Scorer
-from torchhw.lm.sparse.trie import FIRST_SKIP_NODE, Trie, check_trie, find_nodes, spread_entries
+from torchhw.lm.sparse.loss import KnownGradient, Objective
+from torchhw.lm.sparse.search import find_nodes, spread_entries
+from torchhw.lm.sparse.softmax import Softmax
+from torchhw.lm.sparse.trie import FIRST_SKIP_NODE, Trie
 from torchhw.lm.text import Corpus
+from torchhw.lm.vocabulary import Vocabulary
 from torchhw.runtime.device_choice import resolve_device
 from torchhw.runtime.ranks import ALONE, Ranks
-
-_NEVER = -40.0  # the starting bias of a token that the text lacks
-
-
-def starting_bias(corpus: Corpus) -> Tensor:
-    """Each token's log frequency."""
-    counts = np.bincount(corpus.ids, minlength=len(corpus.vocabulary))
-    return torch.from_numpy(counts / len(corpus)).log().clamp(min=_NEVER)
+from torchhw.runtime.torch_private import edit_count
 
 
 class SparseLM(nn.Module):
@@ -38,11 +38,11 @@ class SparseLM(nn.Module):
     vocabulary. A new model predicts the tokens' frequencies; `fit` builds one and trains it.
 
     Args:
-        corpus: The training text, which decides what weights exist. `LanguageModel.load` passes a saved
-            model's tree of contexts instead.
-        features: "onehot", "concat", "outer" or "all".
-        context: How many tokens the features "all" read, from 1 to 12. The default is 4.
-        device: Where the text is counted, and where the weights are put.
+        corpus: The training text, which decides what weights exist. A `LanguageModel` passes its tree
+            of contexts instead.
+        features: "onehot", "concat", "outer", "ngram" or "all".
+        context: How many tokens the features "ngram" and "all" read, from 1 to 12. The default is 4.
+        device: Where the weights are put.
 
     Attributes:
         weight: One vector: the bias, and then the entries of θ.
@@ -66,17 +66,21 @@ class SparseLM(nn.Module):
         self.feature_map = FeatureMap.of(features, self.vocab_size, context)
         self.features, self.context = features, self.feature_map.context
         self.corpus: Corpus | None = None
+        self.vocabulary: Vocabulary | None = None
         self.tally: Tally | None = None
         if isinstance(corpus, Trie):
-            check_trie(corpus, self.feature_map)
             self.trie = corpus
         else:
-            self.corpus = corpus
-            self.trie, self.tally = build_trie(corpus, self.feature_map, place)
-        self.weight = nn.Parameter(zeros(len(self.trie.outcomes), place))
+            self.corpus, self.vocabulary = corpus, corpus.vocabulary
+            self.trie, self.links, self.tally = count_text(
+                corpus.ids, self.vocab_size, self.feature_map.blocks
+            )
+        weights = np.zeros(len(self.trie.outcomes), np.float32)
         if self.corpus:
-            self.bias.data.copy_(starting_bias(self.corpus))
-        self._scorer: Scorer | None = None
+            weights[: self.vocab_size] = starting_bias(self.corpus)
+        self.weight = nn.Parameter(torch.from_numpy(weights).to(place))
+        self._latest_tables: Tables | None = None
+        self._latest_weight: Any = None
 
     @property
     def bias(self) -> Tensor:
@@ -113,6 +117,11 @@ class SparseLM(nn.Module):
             >>> SparseLM(corpus)(contexts).shape
             torch.Size([6, 4])
         """
+        logits = self._logits(contexts.shape[:-1].numel(), *self._cells_and_entries(contexts))
+        return logits.view(*contexts.shape[:-1], self.vocab_size)
+
+    def _cells_and_entries(self, contexts: Tensor) -> tuple[Tensor, Tensor]:
+        """Each weight that these contexts have, and its place among their logits."""
         history = np.ascontiguousarray(self.feature_map.recent(contexts.cpu()).numpy(), np.int32)
         nodes = find_nodes(self.trie, history)
         if self.context > 1:
@@ -120,18 +129,23 @@ class SparseLM(nn.Module):
         cells, entries = (
             torch.from_numpy(x).to(self.weight.device) for x in spread_entries(self.trie, nodes)
         )
-        logits = self.bias.repeat(history.shape[1]).index_add_(0, cells, self.weight.index_select(0, entries))
-        return logits.view(*contexts.shape[:-1], self.vocab_size)
+        return cells, entries
+
+    def _logits(self, examples: int, cells: Tensor, entries: Tensor) -> Tensor:
+        return self.bias.repeat(examples).index_add_(0, cells, self.weight.index_select(0, entries))
 
     def loss(self, corpus: Corpus) -> Tensor:
         """The mean cross-entropy, `-mean(log p(next | context))`, without any penalty.
 
         Args:
-            corpus: A text in the model's vocabulary. On the one that the model was built from, no logits
-                are formed, which is far faster.
+            corpus: A text in the model's vocabulary. On the one that the model was built from, the gradient
+                needs no logits, which is far faster.
 
         Returns:
             A scalar that supports `backward()`.
+
+        Raises:
+            InputError: If the text has another vocabulary.
 
         Example:
             >>> from torchhw.lm import Corpus, SparseLM
@@ -166,17 +180,42 @@ class SparseLM(nn.Module):
             >>> round(loss_of().item(), 2)
             0.23
         """
-        if corpus is not self.corpus or self.tally is None:
-            return lambda: self._loss_from_logits(corpus, ranks)
-        objective = Objective(CountedTrie(self.trie, self.links, self.tally), ranks, backend)
-        return lambda: objective(self.weight)
+        self._require_own_vocabulary(corpus)
+        if self.corpus and self.tally and np.array_equal(corpus.ids, self.corpus.ids):
+            objective = Objective(CountedTrie(self.trie, self.links, self.tally), ranks, backend)
+            return lambda: objective(self.weight)
 
-    def _loss_from_logits(self, corpus: Corpus, ranks: Ranks) -> Tensor:
+        def on_other_text() -> Tensor:
+            with_gradient = torch.is_grad_enabled() and self.weight.requires_grad
+            find = partial(self._from_logits, corpus, ranks, with_gradient)
+            return KnownGradient.apply(self.weight, find)  # type: ignore[no-any-return, no-untyped-call]
+
+        return on_other_text
+
+    def _require_own_vocabulary(self, corpus: Corpus) -> None:
+        if len(corpus.vocabulary) != self.vocab_size:
+            raise InputError(
+                f"the text has a vocabulary of {len(corpus.vocabulary)}, and the model {self.vocab_size}"
+            )
+        if self.vocabulary and self.vocabulary.tokens != corpus.vocabulary.tokens:
+            raise InputError("the text has another vocabulary than the model; read it with the model's")
+
+    def _from_logits(self, corpus: Corpus, ranks: Ranks, with_gradient: bool) -> tuple[float, Tensor]:
+        """This rank's term of the loss, and its gradient from one batch of logits at a time."""
         own, at_once = ranks.share(len(corpus)), max(1, LOGITS_AT_ONCE // self.vocab_size)
-        contexts, outcomes = corpus.examples(self.context)
-        batches = zip(contexts[own].split(at_once), outcomes[own].to(self.weight.device).split(at_once))
-        parts = [nn.functional.cross_entropy(self(x), y, reduction="sum") for x, y in batches]
-        return torch.stack(parts).sum() / len(corpus)
+        loss = -float(self.log_probabilities(corpus)[own].sum()) / len(corpus)
+        gradient = self.weight.new_zeros(len(self.weight) if with_gradient else 0)
+        if with_gradient:
+            contexts, outcomes = corpus.examples(self.context)
+            for batch, came in zip(
+                contexts[own].split(at_once), outcomes[own].to(gradient.device).split(at_once)
+            ):
+                cells, entries = self._cells_and_entries(batch)
+                slopes = self._logits(len(batch), cells, entries).view(-1, self.vocab_size).softmax(1)
+                slopes[torch.arange(len(came), device=came.device), came] -= 1
+                gradient[: self.vocab_size] += slopes.sum(0)
+                gradient.index_add_(0, entries, slopes.view(-1).index_select(0, cells))
+        return loss, gradient / len(corpus)
 
     def log_probabilities(self, corpus: Corpus) -> np.ndarray:
         """`log p(next | context)` for each event of a text, worked out on the CPU.
@@ -194,12 +233,25 @@ class SparseLM(nn.Module):
             >>> np.exp(SparseLM(corpus).log_probabilities(corpus)).round(2)
             array([0.75, 0.75, 0.75, 0.25])
         """
-        if len(corpus.vocabulary) != self.vocab_size:
-            raise InputError(f"the text has {len(corpus.vocabulary)} tokens, and the model {self.vocab_size}")
-        weights = self.weight.detach().cpu()
-        if self._scorer is None or not torch.equal(weights, torch.from_numpy(self._scorer.weights)):
-            self._scorer = Scorer(self.trie, self.links, weights.numpy())
-        return self._scorer(corpus)
+        self._require_own_vocabulary(corpus)
+        return score_ids(self._tables(), corpus.ids)
+
+    def _tables(self, thoroughly: bool = True) -> Tables:
+        """What scoring reads, made again if the weights have changed."""
+        tables, weight = self._latest_tables, self.weight
+        mark = (weight.data_ptr(), edit_count(weight))
+        if tables and mark == self._latest_weight and not thoroughly:
+            return tables
+        self._latest_weight = mark
+        weights = weight.detach().cpu().to(torch.promote_types(weight.dtype, torch.float32)).numpy()
+        if (
+            tables is None
+            or tables.weights.dtype != weights.dtype
+            or not np.array_equal(weights, tables.weights)
+        ):
+            totals = Softmax(self.trie, self.links).totals(weights)
+            tables = self._latest_tables = Tables.of(self.trie, weights.copy(), totals, self.context)
+        return tables
 
     @torch.no_grad()
     def to_dense(self) -> LinearLM:
@@ -231,8 +283,9 @@ class SparseLM(nn.Module):
         return dense
 
 
-def zeros(size: int, device: torch.device) -> Tensor:
-    """A float32 vector. On the CPU it is numpy's, whose huge pages speed up every step."""
-    if device.type == "cpu":
-        return torch.from_numpy(np.zeros(size, np.float32))
-    return torch.zeros(size, dtype=torch.float32, device=device)
+def module_of(tables: Tables, features: str, vocabulary: Vocabulary, device: str | torch.device) -> SparseLM:
+    """A trained model's module, with a copy of its weights."""
+    module = SparseLM(tables.trie, features, tables.context)
+    module.weight = nn.Parameter(torch.from_numpy(tables.weights.copy()).to(device))
+    module.vocabulary, module._latest_tables = vocabulary, tables
+    return module

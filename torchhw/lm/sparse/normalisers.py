@@ -17,6 +17,10 @@ that both nodes have, what the two factors add only together:
     cross term = gain at the last node × (factor at the skip node - 1)
 
 Terms can be negative, so all sums are float64.
+
+The work goes by *pieces*: the contexts whose last token is in one range. A piece's masses and totals stay in
+the cache for its gradient, in *slots* that the next piece uses again. The first slots are the shared nodes'
+and entries'. The piece's own follow, level by level.
 """
 
 from typing import NamedTuple
@@ -24,51 +28,39 @@ from typing import NamedTuple
 import numpy as np
 
 from torchhw.lm.sparse.links import Links
-from torchhw.lm.sparse.sorted_rows import NOT_FOUND, Index, Overlap
-from torchhw.lm.sparse.trie import LAST_LEVEL, PAIR_LEVEL, ROOT, Trie, skip_node, vocab_size
+from torchhw.lm.sparse.search import skip_node, vocab_size
+from torchhw.lm.sparse.sorted_rows import NOT_FOUND, Overlap
+from torchhw.lm.sparse.trie import LAST_LEVEL, PAIR_LEVEL, ROOT, Trie
 from torchhw.runtime.jit import helper, kernel
 
-_NO_CROSS_TERMS = Overlap(np.zeros(0, Index), np.zeros(0, Index), np.zeros(0, Index))
+# One level of one piece. A *shift* is a node's or an entry's number less its slot's, in unsigned arithmetic.
+_FIELDS = (
+    *("first_node", "end_node", "node_shift", "parent_node_shift"),
+    *("first_entry", "end_entry", "entry_shift", "parent_entry_shift"),
+)
+LEVEL = np.dtype([(name, np.uint64) for name in _FIELDS])
 
 
-class Piece(NamedTuple):
-    """The contexts whose last token is in one range. Level l is the nodes `starts[l]:stops[l]`."""
-
-    starts: np.ndarray
-    stops: np.ndarray
-    cross: Overlap
-
-    @classmethod
-    def of(cls, levels: list[slice], cross: Overlap = _NO_CROSS_TERMS) -> "Piece":
-        starts, stops = [nodes.start for nodes in levels], [nodes.stop for nodes in levels]
-        return cls(np.array(starts, Index), np.array(stops, Index), cross)
+class Tree(NamedTuple):
+    trie: Trie
+    links: Links
+    cross: Overlap  # for the pairs from `first_pair` on; it is empty if the skip nodes have no weights
+    first_pair: np.uint64
 
 
 class Sums(NamedTuple):
-    """The weights, and what the forward pass makes of them."""
+    """What the forward pass works out, in one thread's slots."""
 
-    weights: np.ndarray
-    factors: np.ndarray  # in the weights' dtype
-    masses: np.ndarray  # by entry
-    gains: np.ndarray  # by entry; only the last nodes' are kept, for the cross terms
+    masses: np.ndarray  # by entry; of the shared entries, only the root's
+    gains: np.ndarray  # by entry of a last node, for the cross terms
     totals: np.ndarray  # by node; for a skip node, only the sum of its gains
-
-    @classmethod
-    def empty(cls, trie: Trie, weights: np.ndarray) -> "Sums":
-        return cls(
-            weights,
-            factors=np.empty_like(weights),
-            masses=np.empty(len(trie.outcomes)),
-            gains=np.empty(trie.entries(trie.last_nodes).stop),
-            totals=np.empty(len(trie.tokens)),
-        )
 
 
 @kernel
-def forward_shared(trie: Trie, sums: Sums) -> None:
-    """From the factors, the masses and totals of the root and the skip nodes. Every piece needs them."""
+def forward_shared(trie: Trie, factors: np.ndarray, sums: Sums) -> None:
+    """The root's masses, and the totals of the root and the skip nodes. Every piece needs them."""
     entry_starts, outcomes, size = trie.entry_starts, trie.outcomes, vocab_size(trie)
-    factors, masses, totals = sums.factors, sums.masses, sums.totals
+    masses, totals = sums.masses, sums.totals
     total = 0.0
     for entry in range(size):
         masses[entry] = factors[entry]
@@ -77,48 +69,55 @@ def forward_shared(trie: Trie, sums: Sums) -> None:
     for node in range(skip_node(0), skip_node(size)):
         total = 0.0
         for entry in range(entry_starts[node], entry_starts[node + 1]):
-            base = masses[outcomes[entry]]
-            masses[entry] = base * factors[entry]
-            total += masses[entry] - base
+            total += masses[outcomes[entry]] * (np.float64(factors[entry]) - 1.0)
         totals[node] = total
 
 
-@kernel
-def forward(trie: Trie, links: Links, piece: Piece, sums: Sums) -> None:
-    """The masses and totals of a piece, from short contexts to long."""
-    tokens, entry_starts = trie.tokens, trie.entry_starts
-    node_parents, totals = links.node_parents, sums.totals
-    for level in range(len(piece.starts)):
-        start, stop = piece.starts[level], piece.stops[level]
-        for node in range(start, stop):
-            totals[node] = totals[node_parents[node]]
-        if level == PAIR_LEVEL:
-            for node in range(start, stop):
-                totals[node] += totals[skip_node(tokens[node])]
-            _add_cross_terms(piece.cross, start, sums)
-        _add_gains(links, level, range(entry_starts[start], entry_starts[stop]), sums)
+@helper
+def forward(tree: Tree, piece: np.ndarray, factors: np.ndarray, sums: Sums) -> None:
+    """The masses and totals of a piece, which is a row of LEVEL, from short contexts to long."""
+    node_parents, totals = tree.links.node_parents, sums.totals
+    for number in range(len(piece)):
+        level = piece[number]
+        shift, parent_shift = level.node_shift, level.parent_node_shift
+        for node in range(level.first_node, level.end_node):
+            totals[node - shift] = totals[node_parents[node] - parent_shift]
+        if number == PAIR_LEVEL and len(tree.cross.starts):
+            _add_from_skip_nodes(tree, level, factors, sums)
+        _add_gains(tree.links, number, level, factors, sums)
 
 
 @helper
-def _add_cross_terms(cross: Overlap, first_node: int, sums: Sums) -> None:
-    starts, last_entries, skip_entries = cross
-    factors, gains, totals = sums.factors, sums.gains, sums.totals
-    for pair in range(len(starts) - 1):
-        total = 0.0
-        for term in range(starts[pair], starts[pair + 1]):
-            total += gains[last_entries[term]] * (np.float64(factors[skip_entries[term]]) - 1.0)
-        totals[first_node + pair] += total
+def _add_from_skip_nodes(tree: Tree, pairs: np.record, factors: np.ndarray, sums: Sums) -> None:
+    starts, last_entries, skip_entries = tree.cross
+    gains, totals, last_shift = sums.gains, sums.totals, pairs.parent_entry_shift
+    for node in range(pairs.first_node, pairs.end_node):
+        pair, total = node - tree.first_pair, totals[skip_node(tree.trie.tokens[node])]
+        for term in range(starts[pair], starts[pair + np.uint64(1)]):
+            total += gains[last_entries[term] - last_shift] * (np.float64(factors[skip_entries[term]]) - 1.0)
+        totals[node - pairs.node_shift] += total
 
 
 @helper
-def _add_gains(links: Links, level: int, entries: range, sums: Sums) -> None:
+def _add_gains(links: Links, number: int, level: np.record, factors: np.ndarray, sums: Sums) -> None:
     nodes, parents, skips = links.nodes, links.parents, links.skips
-    factors, masses, gains, totals = sums.factors, sums.masses, sums.gains, sums.totals
-    for entry in entries:
-        base = masses[parents[entry]]
-        if level == PAIR_LEVEL and skips[entry] != NOT_FOUND:
+    masses, gains, totals = sums
+    shift, parent_shift, node_shift = level.entry_shift, level.parent_entry_shift, level.node_shift
+    for entry in range(level.first_entry, level.end_entry):
+        base = masses[parents[entry] - parent_shift]
+        if number == PAIR_LEVEL and skips[entry] != NOT_FOUND:
             base *= factors[skips[entry]]
-        mass = masses[entry] = base * factors[entry]
-        totals[nodes[entry]] += mass - base
-        if level == LAST_LEVEL:
-            gains[entry] = mass - base
+        mass = masses[entry - shift] = base * factors[entry]
+        totals[nodes[entry] - node_shift] += mass - base
+        if number == LAST_LEVEL:
+            gains[entry - shift] = mass - base
+
+
+@kernel
+def find_totals(tree: Tree, pieces: np.ndarray, factors: np.ndarray, sums: Sums, totals: np.ndarray) -> None:
+    """Write the totals of these pieces' nodes to `totals`, by node."""
+    for piece in pieces:
+        forward(tree, piece, factors, sums)
+        for level in piece:
+            for node in range(level.first_node, level.end_node):
+                totals[node] = sums.totals[node - level.node_shift]

@@ -5,17 +5,14 @@ Kneser-Ney's *discount*. κ is the *precision* of a Gaussian prior. Rounding off
 few dozen steps.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from torchhw.lm.sparse.gradient import CountedTrie
-from torchhw.lm.sparse.model import SparseLM, zeros
-from torchhw.lm.sparse.sorted_rows import to_tensor
-from torchhw.optim import RuleOptimizer, rules
-from torchhw.optim.rules import Updated
+from torchhw.lm.blocks import BEFORE_LAST, Block
+from torchhw.lm.sparse.layout import CountedTrie
+from torchhw.runtime.jit import kernel
+from torchhw.runtime.ranks import ALONE, Ranks
 
 SMOOTHING = 0.55  # s
 _LEAST_RARITY = 0.2
@@ -82,72 +79,61 @@ _LETTER_PRECISION = _Laws(
     longer      = _Law(factor=0.22,  seen=-0.235, context=-0.075, kinds=0.2,  word=-0.025, rarity=-0.7),
 )
 # fmt: on
-_FOR_WORDS = {"discount": _WORD_DISCOUNT, "precision": _WORD_PRECISION}
-_FOR_LETTERS = {"discount": _LETTER_DISCOUNT, "precision": _LETTER_PRECISION}
+_FOR_WORDS = (_WORD_DISCOUNT, _WORD_PRECISION)
+_FOR_NGRAMS = (_WORD_DISCOUNT, _WORD_PRECISION)
+_FOR_LETTERS = (_LETTER_DISCOUNT, _LETTER_PRECISION)
+_TABULATED = 4096  # a power of a count below this is looked up
 
 
-class PenalisedAdam(RuleOptimizer):
-    """Adam on the loss plus the penalty, in one pass. Each weight's λ, κ and extra eps are state."""
-
-    @staticmethod
-    def rule(
-        x: Tensor,
-        g: Tensor,
-        m: Tensor,
-        v: Tensor,
-        discount: Tensor,
-        precision: Tensor,
-        damping: Any,
-        *,
-        k: int,
-        lr: float,
-        betas: Any,
-        eps: float,
-    ) -> Updated:
-        g = g + x * (discount / torch.sqrt(x**2 + SMOOTHING**2) + precision)
-        x, m, v = rules.adam(x, g, m, v, k=k, lr=lr, betas=betas, eps=eps + damping)
-        return x, m, v, discount, precision, damping
-
-
-def penalised_state(model: SparseLM, penalty: float) -> dict[str, Tensor]:
+def penalties(
+    text: CountedTrie, blocks: tuple[Block, ...], penalty: float, ranks: Ranks = ALONE
+) -> dict[str, np.ndarray]:
     """`PenalisedAdam`'s state for the mean loss, with λ and κ times `penalty`. The bias has neither."""
-    assert model.tally, "only a model built from a corpus has counts"
-    trie, tally, device = model.trie, model.tally, model.weight.device
-    text, counts = CountedTrie(trie, model.links, tally), to_tensor(tally.entries, device)
-    tables = _FOR_LETTERS if _like_letters(tally.entries[: trie.vocab_size]) else _FOR_WORDS
-    is_sole_block = len(model.feature_map.blocks) == 1
+    trie, _, tally = text
+    token_counts = tally.entries[: trie.vocab_size]
+    is_sole_block = len(blocks) == 1
+    for_words = _FOR_WORDS if BEFORE_LAST in blocks or is_sole_block else _FOR_NGRAMS
     scale = penalty / tally.events * (_SOLE_BLOCK_SHARE if is_sole_block else 1.0)
+    rare = tally.rare.copy()
+    ranks.add_up(rare[1:])  # each rank has all the skip nodes' entries, and its own part of the rest
 
-    state = {name: zeros(len(counts), device) for name in tables}
-    for row, nodes in enumerate([trie.skip_nodes, *trie.levels()]):
-        block = _Block(text, nodes, counts)
-        for name, laws in tables.items():
+    state = {"damping": np.multiply(tally.entries, _DAMPING / tally.events, dtype=np.float32)}
+    for name, laws in zip(
+        ("discount", "precision"), _FOR_LETTERS if _like_letters(token_counts) else for_words
+    ):
+        state[name] = np.zeros(len(trie.outcomes), np.float32)
+        for row, (nodes, (once, twice)) in enumerate(zip([trie.skip_nodes, *trie.levels()], rare.tolist())):
             law = laws.last_two if is_sole_block else laws[min(row, len(laws) - 1)]
-            block.evaluate(law, scale, out=state[name][trie.entries(nodes)])
-    return state | {"damping": counts * (_DAMPING / tally.events)}
+            rarity = max(once / max(1, once + 2 * twice), _LEAST_RARITY)
+            by_word = scale * law.factor * rarity**law.rarity * token_counts.clip(min=1) ** law.word
+            powers = np.arange(_TABULATED).clip(min=1) ** np.array([[law.seen], [law.context], [law.kinds]])
+            _evaluate(text, law, powers, by_word, nodes.start, nodes.stop, state[name])
+    return state
 
 
-class _Block:
-    """The five numbers of a `_Law` for the entries of some nodes, on the device that has `counts`."""
-
-    def __init__(self, text: CountedTrie, nodes: slice, counts: Tensor) -> None:
-        trie, entries, device = text.trie, text.trie.entries(nodes), counts.device
-        self.nodes = to_tensor(text.links.nodes[entries], device) - nodes.start
-        outcomes = to_tensor(trie.outcomes[entries], device)
-        self.log_seen = counts[entries].log()
-        self.log_word = counts[: trie.vocab_size].clamp(min=1).log().index_select(0, outcomes)
-        self.log_context_by_node = to_tensor(text.tally.nodes[nodes], device).log()
-        self.log_kinds_by_node = (
-            to_tensor(trie.entry_starts[nodes.start : nodes.stop + 1], device).diff().log()
-        )
-        once, twice = (int(np.count_nonzero(text.tally.entries[entries] == times)) for times in (1, 2))
-        self.rarity = max(once / max(1, once + 2 * twice), _LEAST_RARITY)
-
-    def evaluate(self, law: _Law, scale: float, out: Tensor) -> None:
-        by_node = law.context * self.log_context_by_node + law.kinds * self.log_kinds_by_node
-        torch.index_select(by_node, 0, self.nodes, out=out)
-        out.add_(self.log_seen, alpha=law.seen).add_(self.log_word, alpha=law.word)
-        out.exp_().mul_(scale * law.factor * self.rarity**law.rarity)
+@kernel
+def _evaluate(
+    text: CountedTrie,
+    law: _Law,
+    powers: np.ndarray,
+    by_word: np.ndarray,
+    start: int,
+    stop: int,
+    out: np.ndarray,
+) -> None:
+    """A law for the entries of nodes `start:stop`."""
+    trie, links, tally = text
+    seen_powers, context_powers, kinds_powers = powers[0], powers[1], powers[2]
+    for entry in range(trie.entry_starts[start], trie.entry_starts[stop]):
+        node = links.nodes[entry]
+        seen, context, kinds = tally.entries[entry], tally.nodes[node], tally.kinds[node]
+        if context < _TABULATED:  # and so are the other two
+            product = seen_powers[seen] * context_powers[context] * kinds_powers[kinds]
+        else:
+            product = np.exp(
+                law.seen * np.log(seen) + law.context * np.log(context) + law.kinds * np.log(kinds)
+            )
+        out[entry] = product * by_word[trie.outcomes[entry]]
 
 
 def _like_letters(token_counts: np.ndarray) -> bool:

@@ -3,35 +3,25 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from torchhw.errors import InputError
+from torchhw.lm.sparse.trie import MAX_INDEX, Index
 from torchhw.runtime.jit import helper, kernel
 
-Index = np.uint32  # unsigned, so that numba does not test each subscript for a negative value
-MAX_INDEX = 2**31 - 1  # torch reads the same arrays as int32
 NOT_FOUND = 0  # position 0 belongs to a row that is never searched
 _SEARCH_COST = 12  # a binary search takes about as long as looking up this many values in a table
-
-
-def to_tensor(indices: np.ndarray, device: torch.device) -> Tensor:
-    """An array of `Index` as int32. On the CPU it shares the array's memory."""
-    return torch.from_numpy(indices.view(np.int32)).to(device)
-
-
-def starts_of(rows: np.ndarray, row_count: int, first: int = 0) -> np.ndarray:
-    """The starts of rows laid out from position `first`, given each item's row."""
-    starts = np.full(row_count + 1, first, Index)
-    starts[1:] += np.bincount(rows, minlength=row_count).cumsum(dtype=Index)
-    return starts
 
 
 @helper
 def find(starts: np.ndarray, values: np.ndarray, row: int | np.int64, value: int) -> int:
     """The position of `value` in a row, or NOT_FOUND."""
-    low = np.uint64(starts[row])
-    size = np.uint64(starts[row + 1]) - low
+    return find_between(values, starts[np.uint64(row)], starts[np.uint64(row + 1)], value)
+
+
+@helper
+def find_between(values: np.ndarray, start: int, stop: int, value: int) -> int:
+    low = np.uint64(start)
+    size = np.uint64(stop) - low
     if size == 0:
         return NOT_FOUND
     while size > 1:  # without branches on the data, which would be mispredicted half the time

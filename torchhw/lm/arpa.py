@@ -1,0 +1,157 @@
+"""Writing a model of nested features as the back-off model that it is, in the ARPA format.
+
+An entry (h, w) is the n-gram "h w", with the probability exp(logit) / Z(h). Any other outcome has the logit of
+the next shorter context h', so h has the back-off weight Z(h') / Z(h).
+
+Here the boundary pads a line's start to the whole context, and in ARPA one <s> does. So a context that opens a
+line takes its numbers from its longest padded form, and the padded forms are not written.
+"""
+
+import gzip
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from torchhw.errors import InputError
+from torchhw.lm.blocks import are_nested, blocks_of
+from torchhw.lm.scoring.tables import Tables
+from torchhw.lm.sparse.trie import ROOT, Trie
+from torchhw.lm.vocabulary import BOUNDARY_ID, Vocabulary
+from torchhw.storage.files import PathLike, replacing
+
+if TYPE_CHECKING:
+    from torchhw.lm.sparse.links import Links
+
+_START, _END = "<s>", "</s>"
+_NEVER = -99  # the log probability that the format gives to <s>
+_ROWS_AT_ONCE = 500_000
+_OPENERS: dict[str, Callable[[Path], Any]] = {
+    ".arpa": partial(Path.open, mode="wb"),
+    ".arpa.gz": partial(gzip.open, mode="wb", compresslevel=1),
+}
+
+
+def names_arpa(path: PathLike) -> bool:
+    """Whether a file's name asks for ARPA. A name that promises a format which we cannot write is refused."""
+    name = Path(path).name.lower()
+    if name.endswith(tuple(_OPENERS)):
+        return True
+    if name.endswith((".klm", ".gz", ".bz2", ".xz", ".zst", ".zip")):
+        raise InputError(f"cannot write the format of {path}; use .safetensors, .arpa or .arpa.gz")
+    return False
+
+
+def require_arpa_form(features: str, context: int | None, dense: bool, recall: bool) -> None:
+    if dense or recall or not are_nested(blocks_of(features, context)):
+        raise InputError("only a sparse model with ngram features and no recall has an exact ARPA form")
+
+
+def require_arpa_tokens(vocabulary: Vocabulary) -> None:
+    for token in vocabulary.tokens[1:]:
+        if token in (_START, _END):
+            raise InputError(
+                f"ARPA keeps {token} for a line's edge, and the text has it as a word; remove it"
+            )
+        if token.split() != [token]:
+            raise InputError(f"ARPA separates tokens by spaces, so it cannot hold the token {token!r}")
+
+
+def write_arpa(path: PathLike, vocabulary: Vocabulary, tables: Tables) -> None:
+    from torchhw.lm.sparse.links import link
+
+    require_arpa_tokens(vocabulary)
+    trie, links = tables.trie, link(tables.trie)
+    grams = _grams(tables, links)
+    levels = [
+        nodes for nodes in trie.levels() if not grams.is_padding[links.nodes[trie.entries(nodes)]].all()
+    ]
+    written = [np.arange(trie.vocab_size)]
+    for entries in map(trie.entries, levels):
+        written.append(entries.start + np.flatnonzero(~grams.is_padding[links.nodes[entries]]))
+
+    opener = next(opener for ending, opener in _OPENERS.items() if Path(path).name.lower().endswith(ending))
+    with replacing(path) as draft, opener(draft) as file:
+        counts = [len(written[0]) + 1, *map(len, written[1:])]
+        file.write(b"\\data\\\n" + b"".join(b"ngram %d=%d\n" % each for each in enumerate(counts, 1)))
+        start_back_off = grams.node_back_offs[trie.last_nodes.start + BOUNDARY_ID]
+        for order, entries in enumerate(written, 1):
+            file.write(b"\n\\%d-grams:\n" % order)
+            if order == 1:
+                file.write(f"{_NEVER}\t{_START}\t{start_back_off:.9g}\n".encode())
+            for rows in _rows(trie, links, grams, vocabulary, entries, order, order < len(written)):
+                file.write(rows)
+        file.write(b"\n\\end\\\n")
+
+
+class _Grams(NamedTuple):
+    """Logarithms are to base 10."""
+
+    probabilities: np.ndarray  # by entry
+    node_back_offs: np.ndarray
+    as_context: np.ndarray  # by entry: the node that has the same tokens, or ROOT
+    is_padding: np.ndarray  # by node
+
+
+def _grams(tables: Tables, links: "Links") -> _Grams:
+    trie, logits, totals = tables.trie, tables.weights.astype(np.float64), tables.totals.astype(np.float64)
+    levels, is_padding = trie.levels(), np.zeros(len(totals), bool)
+    for entries in map(trie.entries, levels):
+        logits[entries] += logits[links.parents[entries]]
+    for nodes in levels[:0:-1]:
+        is_padding[nodes] = trie.tokens[links.node_parents[nodes]] == BOUNDARY_ID
+        padded, entries = nodes.start + np.flatnonzero(is_padding[nodes]), trie.entries(nodes)
+        padded_entries = entries.start + np.flatnonzero(is_padding[links.nodes[entries]])
+        totals[links.node_parents[padded]] = totals[padded]
+        logits[links.parents[padded_entries]] = logits[padded_entries]
+    totals[trie.skip_nodes] = 1  # they have no part in it
+    log_totals = np.log10(totals)
+    probabilities = np.minimum(logits / np.log(10) - log_totals[links.nodes], 0)
+    return _Grams(
+        probabilities, log_totals[links.node_parents] - log_totals, _as_contexts(trie, links), is_padding
+    )
+
+
+def _as_contexts(trie: Trie, links: "Links") -> np.ndarray:
+    """An entry's tokens are those of its parent entry, with its own node's token before them."""
+    found, size, levels = np.full(len(trie.outcomes), ROOT), trie.vocab_size, trie.levels()
+    found[BOUNDARY_ID + 1 : size] = np.arange(trie.last_nodes.start + 1, trie.last_nodes.stop)
+    for nodes, longer in pairwise(levels):
+        entries = trie.entries(nodes)
+        names = links.node_parents[longer].astype(np.int64) * size + trie.tokens[longer]
+        wanted = found[links.parents[entries]] * size + trie.tokens[links.nodes[entries]]
+        places = np.searchsorted(names, wanted).clip(max=len(names) - 1)
+        found[entries] = np.where(names[places] == wanted, longer.start + places, ROOT)
+    return found
+
+
+def _rows(
+    trie: Trie,
+    links: "Links",
+    grams: _Grams,
+    vocabulary: Vocabulary,
+    entries: np.ndarray,
+    order: int,
+    backs_off: bool,
+) -> Iterator[memoryview]:
+    import pyarrow as pa
+    from pyarrow import compute
+
+    def text(numbers: np.ndarray) -> pa.Array:
+        return pa.array(numbers.astype(np.float32)).cast(pa.string())
+
+    before, after = (pa.array([edge, *vocabulary.tokens[1:]]) for edge in (_START, _END))
+    for first in range(0, len(entries), _ROWS_AT_ONCE):
+        some = entries[first : first + _ROWS_AT_ONCE]
+        columns, nodes = [text(grams.probabilities[some]), "\t"], links.nodes[some]
+        for _ in range(order - 1):  # the oldest token first
+            columns += [before.take(trie.tokens[nodes]), " "]
+            nodes = links.node_parents[nodes]
+        columns.append(after.take(trie.outcomes[some]))
+        if backs_off:
+            columns += ["\t", text(grams.node_back_offs[grams.as_context[some]])]
+        rows = compute.binary_join_element_wise(*columns, "\n", "")
+        yield memoryview(rows.buffers()[2])[: compute.sum(compute.binary_length(rows)).as_py()]

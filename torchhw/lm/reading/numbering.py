@@ -1,0 +1,67 @@
+"""Passages and lists of tokens as ids, with the lines and documents that they came from."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchhw.errors import InputError
+from torchhw.lm.reading.passages import Passage
+from torchhw.lm.reading.token_table import GIVEN, TOKEN_END, Splitter, decoded, encoded
+from torchhw.lm.vocabulary import BOUNDARY_ID, Vocabulary
+
+MAX_EVENTS = 2_000_000_000
+
+
+class Numbered(NamedTuple):
+    """A text whose tokens outside the vocabulary have the ids that follow it, in the order of `new_tokens`."""
+
+    ids: np.ndarray
+    new_tokens: list[str]
+    line_numbers: np.ndarray
+    document_starts: np.ndarray  # events
+    encoding: str
+
+
+def number_passages(passages: Iterable[Passage], vocabulary: Vocabulary, given: bool = False) -> Numbered:
+    """With `given`, the passages come from `passage_of_tokens`."""
+    splitter, events, encoding = Splitter(vocabulary._table), 0, "utf_8"
+    id_parts, number_parts, start_parts = ([np.zeros(0, kind)] for kind in (np.int32, np.int64, np.int64))
+    for passage in passages:
+        text = passage.text
+        if not given and not (text.isascii() and vocabulary._leaves_ascii_alone):
+            text = encoded(vocabulary.tidy(decoded(text)))
+        ids, lines = splitter.split(text, GIVEN if given else vocabulary._way)
+        line_starts = np.append(0, np.flatnonzero(ids == BOUNDARY_ID) + 1)
+        id_parts.append(ids)
+        number_parts.append(passage.line_numbers[lines])
+        start_parts.append(events + line_starts[np.searchsorted(lines, passage.document_starts)])
+        events += len(ids)
+        encoding = passage.encoding if encoding == "utf_8" else encoding
+        if events > MAX_EVENTS:
+            raise InputError(f"the text has more than the limit of {MAX_EVENTS:,} tokens")
+    ids, line_numbers, starts = map(np.concatenate, (id_parts, number_parts, start_parts))
+    return Numbered(ids, splitter.new_tokens(), line_numbers, starts, encoding)
+
+
+def passage_of_tokens(lines: Iterable[Sequence[Any]], separate_documents: bool) -> Passage:
+    """Lines that are split already. A tokenizer's id becomes the token that spells its number."""
+    texts = [_joined(line, number) for number, line in enumerate(lines, 1)]
+    starts = np.arange(len(texts) if separate_documents else 1)
+    return Passage(b"\n".join([*texts, b""]), np.arange(1, len(texts) + 1), starts)
+
+
+def _joined(line: Any, number: int) -> bytes:
+    if isinstance(line, (str, bytes)) or not isinstance(line, Iterable):
+        raise InputError(f"line {number} must be a list of tokens; got {type(line).__name__}")
+    tokens = [spelling_of(token) for token in (line.tolist() if hasattr(line, "tolist") else line)]
+    return bytes([TOKEN_END]).join(map(encoded, tokens))
+
+
+def spelling_of(token: Any) -> str:
+    if isinstance(token, str) and token and "\n" not in token and "\r" not in token:
+        return token
+    if isinstance(token, (int, Integral)):
+        return str(token)
+    raise InputError(f"a token must be an id, or text without a line end; got {token!r}")

@@ -1,0 +1,108 @@
+"""Corpora as people have them, read as passages of a few megabytes: files, folders, and JSON Lines."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchhw.errors import InputError
+from torchhw.lm.reading.token_table import decoded, encoded
+from torchhw.storage.files import PathLike
+from torchhw.storage.reading import TextBlocks, name_of, open_bytes, unify_line_ends
+
+_DEFAULT_FIELD = "text"
+_JSON_SUFFIXES = {".jsonl", ".ndjson"}
+_UP_TO_LAST_BLANK_LINE = re.compile(rb".*\n[ \t]*\n", re.DOTALL)
+
+
+class Passage(NamedTuple):
+    """Whole lines of UTF-8, each ending in a line feed, and where they came from."""
+
+    text: bytes
+    line_numbers: np.ndarray  # for each line; those of a JSON record all have the record's
+    document_starts: np.ndarray  # the lines, from 0, that begin a document
+    source: str = ""
+    encoding: str = "utf_8"
+
+
+def passage_of(documents: Sequence[str], numbers: Sequence[int] | None = None) -> Passage:
+    """Strings as one passage. Each one's lines have its number, or by default their own from 1."""
+    documents = list(map(unify_line_ends, documents))
+    # A blank line follows each, so that no paragraph runs on into the next document.
+    lengths = np.array([document.count("\n") + 2 for document in documents], np.int64)
+    line_numbers = np.arange(1, lengths.sum() + 1) if numbers is None else np.repeat(numbers, lengths)
+    return Passage(encoded("\n\n".join([*documents, ""])), line_numbers, lengths.cumsum() - lengths)
+
+
+def read_passages(
+    path: PathLike, encoding: str | None, field: str | None, whole_paragraphs: bool
+) -> Iterator[Passage]:
+    """A file's text. A file is one document, and so is each record of JSON Lines."""
+    name = name_of(path)
+    with open_bytes(path) as file:
+        text = TextBlocks(file, name, encoding)
+        blocks: Iterator[bytes] = iter(text)
+        first = next(blocks, b"")
+        blocks = chain([first], blocks)
+        has_records = field is not None or _is_json_lines(name, first)
+        if whole_paragraphs and not has_records:
+            blocks = _cut_between_paragraphs(blocks)
+        lines_read = 0
+        for block in blocks:
+            numbers = np.arange(lines_read, lines_read + block.count(b"\n")) + 1
+            if has_records:
+                passage = _records(block, numbers.tolist(), field or _DEFAULT_FIELD, name)
+            else:
+                passage = Passage(block, numbers, np.array([] if lines_read else [0], np.int64))
+            lines_read += len(numbers)
+            yield passage._replace(source=name, encoding=text.encoding)
+
+
+def _is_json_lines(name: str, block: bytes) -> bool:
+    suffixes = {suffix.lower() for suffix in Path(name).suffixes}
+    first_line = block.lstrip().partition(b"\n")[0]
+    if suffixes & _JSON_SUFFIXES or (first_line.startswith(b"{") and isinstance(_parsed(first_line), dict)):
+        return True
+    if ".json" in suffixes and first_line.startswith((b"[", b"{")):
+        raise InputError(f"{name} is JSON, but not JSON Lines; write one object on each line")
+    return False
+
+
+def _parsed(line: bytes) -> Any:
+    try:
+        return json.loads(decoded(line))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _records(block: bytes, numbers: list[int], field: str, name: str) -> Passage:
+    texts: dict[int, str] = {}
+    for number, line in zip(numbers, block.split(b"\n")):
+        if not line.strip():
+            continue
+        record = _parsed(line)
+        if not isinstance(record, dict):
+            raise InputError(f"{name}, line {number}: this is not a JSON object, as JSON Lines must have")
+        if field not in record:
+            raise InputError(
+                f"{name}, line {number}: there is no field {field!r}; "
+                f"name one of {', '.join(map(repr, record))} with --field"
+            )
+        if not isinstance(record[field], str | None):
+            raise InputError(f"{name}, line {number}: the field {field!r} does not hold text")
+        texts[number] = record[field] or ""
+    return passage_of(list(texts.values()), list(texts))
+
+
+def _cut_between_paragraphs(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    unfinished: list[bytes] = []
+    for block in blocks:
+        if finished := _UP_TO_LAST_BLANK_LINE.match(block):
+            yield b"".join([*unfinished, finished[0]])
+            unfinished, block = [], block[finished.end() :]
+        unfinished.append(block)
+    yield b"".join(unfinished)

@@ -1,0 +1,80 @@
+"""Fitting recall's weights, on passages that a first model was not trained on.
+
+On its own text a model is overconfident, and would see no need to recall anything.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from torchhw.lm.recall.scoring import score_events
+from torchhw.lm.recall.weights import BUCKETS, BY_DISTANCE, UNKNOWN_RARITY, WEIGHTS, Recall, rarities_of
+from torchhw.lm.scoring.tables import Tables
+from torchhw.lm.text import Corpus, in_vocabulary, line_ends, some_lines
+from torchhw.lm.vocabulary import UNKNOWN
+from torchhw.optim import Adam, ExponentialDecay
+from torchhw.progress import Callback, Progress
+
+_PASSAGES, _HELD_OUT_SHARE = 5, 0.1  # few and long, so that their topics are new
+_MOST_HELD_OUT = 250_000  # events
+_MOST_EVENTS = 30_000  # of those, to fit on
+_STEPS, _LR, _DECAY, _BETAS = 40, 0.4, 0.06, (0.7, 0.9)
+_PRECISION = 2.0  # of the Gaussian prior on each weight
+_EPS_IN_EVENTS = 3.0  # so that weights which few events bear on move slowly
+_UNKNOWN_START = (
+    -5.0
+)  # the prior's mean for an unknown word: each has a small part of all unknown words' mass
+
+
+def fit_recall(
+    corpus: Corpus, length: int, fit_first: Callable[[Corpus], Tables], callback: Callback
+) -> Recall:
+    """`fit_first` trains the other weights on part of the corpus, whose vocabulary has <unk>."""
+    prior = np.zeros(WEIGHTS, np.float32)
+    prior[BY_DISTANCE + UNKNOWN_RARITY * BUCKETS :][:BUCKETS] = _UNKNOWN_START
+    weights = prior.copy()
+    is_held_out = _held_out_lines(corpus)
+    if is_held_out.any() and not is_held_out.all():
+        rest = _without_unused_tokens(some_lines(corpus, ~is_held_out))
+        held_out = in_vocabulary(some_lines(corpus, is_held_out), rest.vocabulary)
+        _train(fit_first(rest), _recall_for(rest, len(corpus), length, weights), held_out, prior, callback)
+    return _recall_for(corpus, len(corpus), length, weights)
+
+
+def _recall_for(corpus: Corpus, events: int, length: int, weights: np.ndarray) -> Recall:
+    counts, unknown = np.bincount(corpus.ids, minlength=len(corpus.vocabulary)), corpus.vocabulary.unknown
+    assert unknown is not None
+    return Recall(length, weights, rarities_of(counts, events), unknown)
+
+
+def _held_out_lines(corpus: Corpus) -> np.ndarray:
+    """Those whose middles lie in the last part of each of a few equal stretches."""
+    ends = line_ends(corpus)
+    middles = ends - np.diff(ends, prepend=0) / 2
+    share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(corpus))
+    return np.asarray(middles * _PASSAGES / len(corpus) % 1 >= 1 - share)
+
+
+def _without_unused_tokens(corpus: Corpus) -> Corpus:
+    counts = np.bincount(corpus.ids, minlength=len(corpus.vocabulary)).tolist()
+    tokens = tuple(
+        token for token, count in zip(corpus.vocabulary.tokens, counts) if count or token == UNKNOWN
+    )
+    return in_vocabulary(corpus, replace(corpus.vocabulary, tokens=tokens))
+
+
+def _train(tables: Tables, recall: Recall, text: Corpus, prior: np.ndarray, callback: Callback) -> None:
+    """Adam on the summed loss, in place."""
+    events = np.linspace(0, len(text) - 1, min(len(text), _MOST_EVENTS)).astype(np.int64)
+    weights = torch.from_numpy(recall.weights)
+    optimizer = Adam([weights], _LR, betas=_BETAS, eps=_EPS_IN_EVENTS)
+    schedule = ExponentialDecay(optimizer, _DECAY)
+    for step in range(1, _STEPS + 1):
+        found = score_events(tables, recall, text.open_ids, text.document_starts, events, with_gradient=True)
+        weights.grad = torch.from_numpy(found.gradient + _PRECISION * (recall.weights - prior)).float()
+        optimizer.step()
+        schedule.step()
+        loss = -float(np.where(found.recalled > -np.inf, found.recalled, found.scores).mean())
+        callback(Progress("recall", step, _STEPS, {"loss": loss}))

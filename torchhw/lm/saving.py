@@ -1,0 +1,131 @@
+"""A language model's file. docs/limits.md describes the format."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from torchhw.errors import InputError, require_count
+from torchhw.lm.blocks import blocks_of, context_of
+from torchhw.lm.reading.token_table import decoded, encoded
+from torchhw.lm.recall.weights import MAX_RECALL, UNKNOWN_RARITY, WEIGHTS, Recall
+from torchhw.lm.scoring.spelling import SPELLING_CONTEXT
+from torchhw.lm.scoring.tables import Tables
+from torchhw.lm.scoring.trained import Spelling, Trained
+from torchhw.lm.sparse.trie import Trie, check_trie, token_type
+from torchhw.lm.vocabulary import BOUNDARY, TIDYING, Vocabulary
+from torchhw.storage.files import PathLike
+from torchhw.storage.model_file import open_model, write_model
+
+if TYPE_CHECKING:
+    from torchhw.lm.dense.model import LinearLM
+
+Arrays = dict[str, np.ndarray]
+_SPELLING = "spelling."  # before the names of the spelling model's arrays
+
+
+def save_model(path: PathLike, model: Trained, facts: dict[str, Any]) -> None:
+    vocabulary, recall, (characters, spelling_tables) = model.vocabulary, model.recall, model.spelling
+    if model.tables:
+        arrays = _arrays_of(model.tables)
+    else:
+        arrays = {name: tensor.cpu().numpy() for name, tensor in model.module.state_dict().items()}
+    arrays["vocabulary"] = _array_of(vocabulary)
+    for name, array in (_arrays_of(spelling_tables) | {"vocabulary": _array_of(characters)}).items():
+        arrays[_SPELLING + name] = array
+    if recall:
+        arrays |= {"recall.weight": recall.weights, "recall.rarities": recall.rarities}
+    settings = {
+        "sparse": model.is_sparse,
+        "features": model.features,
+        "context": int(model.context),
+        "recall": int(recall.length) if recall else 0,
+        "unit": vocabulary.unit,
+        **{name: bool(getattr(vocabulary, name)) for name in TIDYING},
+    }
+    write_model(path, "lm", settings | facts, arrays)
+
+
+def _arrays_of(tables: Tables) -> Arrays:
+    return {**tables.trie._asdict(), "weight": tables.weights, "totals": tables.totals}
+
+
+def _array_of(vocabulary: Vocabulary) -> np.ndarray:
+    return np.frombuffer(encoded("\n".join(vocabulary.tokens[1:])), np.uint8)
+
+
+def load_model(path: PathLike) -> tuple[Trained, bool, float | None]:
+    """The model, whether its unknown word was added, and its training loss."""
+    with open_model(path, "lm") as (version, settings, arrays):
+        tidying = [settings[name] for name in TIDYING] if version > 1 else []
+        vocabulary = Vocabulary(_tokens_in(arrays["vocabulary"]), settings["unit"], *tidying)
+        features, size = settings["features"], len(vocabulary)
+        context = context_of(blocks_of(features, settings["context"]))
+        source: LinearLM | Tables
+        if not settings["sparse"]:
+            source = _dense_module(arrays, size, features, context)
+        else:
+            source = _tables_in(
+                arrays if version > 1 else _as_version_2(arrays, size, context), "", size, context
+            )
+        spelling = _spelling_in(arrays) if version > 1 else None
+        recall = _recall_in(arrays, settings["recall"], vocabulary) if settings.get("recall") else None
+        trained = Trained(vocabulary, source, features, recall, spelling)
+        return trained, settings["added_unknown"], settings["training_loss"]
+
+
+def _tokens_in(array: np.ndarray) -> tuple[str, ...]:
+    return (BOUNDARY, *decoded(array.tobytes()).split("\n"))
+
+
+def _numbers(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """θ* may hold -inf, but nothing may hold +inf or NaN."""
+    if array.dtype.kind != "f" or array.shape != shape or not array.max() < math.inf:
+        raise ValueError("its weights are not all there, or not all numbers")
+    return array
+
+
+def _tables_in(arrays: Arrays, prefix: str, size: int, context: int) -> Tables:
+    trie = Trie(*(arrays[prefix + name] for name in Trie._fields))
+    check_trie(trie, size, context)
+    weights = _numbers(arrays[prefix + "weight"], trie.outcomes.shape)
+    return Tables.of(trie, weights, _numbers(arrays[prefix + "totals"], trie.tokens.shape), context)
+
+
+def _as_version_2(arrays: Arrays, size: int, context: int) -> Arrays:
+    """Version 1 has four bytes for every token, and no totals."""
+    from torchhw.lm.sparse.links import link
+    from torchhw.lm.sparse.softmax import Softmax
+
+    narrow = {name: arrays[name].clip(max=size).astype(token_type(size)) for name in ("tokens", "outcomes")}
+    trie = Trie(*((arrays | narrow)[name] for name in Trie._fields))
+    check_trie(trie, size, context)
+    weights = _numbers(arrays["weight"], trie.outcomes.shape)
+    weights = weights.astype(np.promote_types(weights.dtype, np.float32), copy=False)
+    return {**trie._asdict(), "weight": weights, "totals": Softmax(trie, link(trie)).totals(weights)}
+
+
+def _spelling_in(arrays: Arrays) -> Spelling:
+    characters = Vocabulary(_tokens_in(arrays[_SPELLING + "vocabulary"]), "char")
+    return Spelling(characters, _tables_in(arrays, _SPELLING, len(characters), SPELLING_CONTEXT))
+
+
+def _recall_in(arrays: Arrays, length: int, vocabulary: Vocabulary) -> Recall:
+    require_count("recall", length, 1, MAX_RECALL)
+    rarities, unknown = arrays["recall.rarities"], vocabulary.unknown
+    has_each_token = rarities.dtype == np.uint8 and rarities.shape == (len(vocabulary),)
+    if unknown is None or not has_each_token or rarities.max() >= UNKNOWN_RARITY or "totals" not in arrays:
+        raise InputError("its recall does not match the rest")
+    return Recall(length, _numbers(arrays["recall.weight"], (WEIGHTS,)), rarities, unknown)
+
+
+def _dense_module(arrays: Arrays, size: int, features: str, context: int) -> "LinearLM":
+    import torch
+
+    from torchhw.lm.dense.model import LinearLM
+
+    module = LinearLM(size, features, context, bias="bias" in arrays, device="cpu")
+    shapes = {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
+    state = {name: torch.from_numpy(_numbers(arrays[name], shape).copy()) for name, shape in shapes.items()}
+    module.load_state_dict(state, assign=True)
+    return module

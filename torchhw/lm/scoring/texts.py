@@ -1,0 +1,80 @@
+"""Scoring text of any length: a predictor's scores of ids, and the spellings of unknown words."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from torchhw.lm.evaluation import ScoredText
+from torchhw.lm.reading.numbering import number_passages, passage_of_tokens
+from torchhw.lm.reading.passages import Passage, passage_of
+from torchhw.lm.scoring.trained import Trained
+from torchhw.lm.text import Corpus, corpus_of
+from torchhw.lm.vocabulary import BOUNDARY_ID
+
+# The last tokens of a document: a known one as its id and, under recall, an unknown one as its text.
+Recent = tuple[int | str, ...]
+
+
+def score_corpus(model: Trained, corpus: Corpus, earlier: Recent = ()) -> ScoredText:
+    """`earlier` is what the first document had before the corpus, unless that starts a document."""
+    size = len(model.vocabulary)
+    earlier_ids, _ = open_ids_of(earlier, size, corpus.new_tokens)
+    scores, recalled = model.predictor.score_events(corpus, earlier_ids)
+    unspelt = float((scores if recalled is None else np.logaddexp(scores, recalled)).sum())
+    if corpus.new_tokens:
+        events = np.flatnonzero(corpus.open_ids >= size)
+        scores[events] += model.speller.log_probabilities(corpus.new_tokens)[corpus.open_ids[events] - size]
+        if recalled is not None:
+            scores[events] = np.logaddexp(scores[events], recalled[events])
+    return ScoredText(corpus, scores, unspelt)
+
+
+def open_ids_of(recent: Recent, size: int, numbered: Sequence[str] = ()) -> tuple[np.ndarray, list[str]]:
+    """Ids in which unknown words follow the vocabulary, those of `numbered` first; and all those words."""
+    numbers = {word: number for number, word in enumerate(numbered)} if recent else {}
+    ids = [size + numbers.setdefault(x, len(numbers)) if isinstance(x, str) else x for x in recent]
+    return np.array(ids, np.int32), list(numbers)
+
+
+def recent_of(corpus: Corpus, length: int, earlier: Recent = ()) -> Recent:
+    """Up to `length` tokens from the end of the last document."""
+    start, size = max([0, *corpus.document_starts[-1:]]), len(corpus.vocabulary)
+    ids = corpus.open_ids[max(start, len(corpus) - length) :].tolist()
+    own = tuple(i if i < size else corpus.new_tokens[i - size] for i in ids)
+    return own if len(corpus.document_starts) else (earlier + own)[-length:]
+
+
+def score_passages(model: Trained, passages: Iterable[Passage]) -> Iterator[ScoredText]:
+    """One passage at a time, so that memory does not grow with the text."""
+    earlier: Recent = ()
+    for passage in passages:
+        corpus = corpus_of(number_passages([passage], model.vocabulary), model.vocabulary)
+        if len(corpus):
+            yield replace(score_corpus(model, corpus, earlier), file=passage.source)
+        if model.recall:
+            earlier = recent_of(corpus, model.recall.length, earlier)
+
+
+def is_one_line(text: Any) -> bool:
+    """A string is one text, and so is a row of a tokenizer's ids."""
+    if isinstance(text, str) or getattr(text, "ndim", None) == 1:
+        return isinstance(text, str) or (
+            all(isinstance(x, Integral) for x in text[:1].tolist()) and len(text) > 0
+        )
+    return isinstance(text, Sequence) and len(text) > 0 and isinstance(text[0], Integral)
+
+
+def documents_of(model: Trained, texts: list[Any]) -> Corpus:
+    """Strings, or lists of tokens, each as a document. A blank one is an empty line, which has one event."""
+    given = not all(isinstance(text, str) for text in texts)
+    passage = passage_of_tokens(texts, True) if given else passage_of(texts)
+    text = number_passages([passage], model.vocabulary, given)
+    starts = text.document_starts
+    is_blank = np.diff(starts, append=len(text.ids)) == 0
+    ids = np.insert(text.ids, starts[is_blank], BOUNDARY_ID)
+    return corpus_of(
+        text._replace(ids=ids, document_starts=starts + is_blank.cumsum() - is_blank), model.vocabulary
+    )

@@ -1,0 +1,84 @@
+"""Kernels that start without numba, and can be called in well under a microsecond.
+
+Importing numba takes longer than scoring a small text, and its dispatcher longer than scoring a sentence. So
+`native_source` compiles such a kernel once to plain machine code. Later processes load that from the cache
+with llvmlite alone, and call it through ctypes.
+
+A kernel's arguments are whole numbers, contiguous vectors, and named tuples of these. They travel as one
+table of 64-bit words: a number as itself, and a vector as its address and length. A kernel returns one number,
+makes no arrays, and raises nothing.
+"""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import llvmlite
+import numpy as np
+
+from torchhw.runtime.kernel_cache import KernelFiles
+
+ENTRY_NAME = "torchhw_entry"
+_ENTRY = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64)
+_engines: list[Any] = []  # machine code lives as long as its engine
+
+# An argument's type: None for a number, a dtype for a vector, and a class with its fields' for a named tuple.
+Shape = None | np.dtype[Any] | tuple[Any, ...]
+
+
+class Native:
+    """The kernel of this name, in a module that is imported only to compile it. It releases the GIL."""
+
+    def __init__(self, module: str, name: str) -> None:
+        self.module, self.name = module, name
+
+    def __call__(self, *arguments: Any) -> float:
+        return self._bound(arguments, takes_bytes=False)(b"", 0)
+
+    def bind(self, *arguments: Any) -> Callable[[bytes, int], float]:
+        """Fix all arguments but the last, a vector of bytes. Call the result with those and their length."""
+        return self._bound(arguments, takes_bytes=True)
+
+    def _bound(self, arguments: tuple[Any, ...], takes_bytes: bool) -> Callable[[bytes, int], float]:
+        words: list[int] = []
+        shapes = tuple(_pack(argument, words) for argument in arguments)
+        bound = partial(_entry(self.module, self.name, shapes, takes_bytes), np.array(words).tobytes())
+        bound.keeps_alive = arguments  # type: ignore[attr-defined]
+        return bound
+
+
+def _pack(value: Any, words: list[int]) -> Shape:
+    if isinstance(value, np.ndarray):
+        assert value.ndim == 1 and value.flags.c_contiguous
+        words += (value.ctypes.data, len(value))
+        return value.dtype
+    if isinstance(value, tuple):
+        return (type(value), *[_pack(field, words) for field in value])
+    words.append(int(value))
+    return None
+
+
+@cache
+def _entry(module: str, name: str, shapes: tuple[Shape, ...], takes_bytes: bool) -> Any:
+    from llvmlite import binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    processor, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        processor, features, opt=3, jit=True
+    )
+    files = KernelFiles(f"{module}.{name}", (llvmlite.__version__, processor, features))
+    key = repr((shapes, takes_bytes))
+    code = files.read(key)
+    if code is None:
+        from torchhw.runtime.native_source import compile_entry
+
+        code = machine.emit_object(compile_entry(module, name, shapes, takes_bytes))
+        files.write(key, code)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    _engines.append(engine)
+    return _ENTRY(engine.get_function_address(ENTRY_NAME))
