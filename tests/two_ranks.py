@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.numpy import load_file
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -16,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
 from torchhw import InputError, lm
-from torchhw.cli import main
+from torchhw.__main__ import main
 from torchhw.lm.sources import random_source
 from torchhw.optim import OPTIMIZERS, Momentum
 from torchhw.optim.engine.cpu_step import CpuStep
@@ -71,6 +72,33 @@ def check_clipping_and_the_average():
         ZeroRedundancyOptimizer(start.parameters(), Momentum, lr=0.1, max_grad_norm=1.0)
 
 
+def check_sharded_language_models():
+    """Each rank steps only its own weights, and all end with the model of one process."""
+    ids = np.random.default_rng(0).zipf(1.3, (300, 12)) % 90
+    corpus, stepped = lm.Corpus.from_tokens(ids[:280]), []
+    valid = lm.Corpus.from_tokens(ids[280:], corpus.with_unknown().vocabulary)
+    flat = lm.Corpus.from_tokens(np.random.default_rng(0).integers(700, size=(3000, 100)))
+    register_optimizer_step_post_hook(
+        lambda optimizer, *_: stepped.append(optimizer.param_groups[0]["params"])
+    )
+    for text, options in [
+        (corpus, {"prune": 1, "valid": valid}),
+        (corpus, {"features": "ngram", "prune": 9, "recall": 9}),
+        (corpus, {"features": "outer"}),
+        (corpus, {"features": "onehot"}),
+        (corpus, {"backend": "tensor"}),
+        (lm.Corpus.from_text("a"), {}),
+        (flat, {}),
+    ]:
+        for name, distributed in (("alone", False), ("shared", True)):
+            model = lm.fit(text, steps=6, distributed=distributed, **options)
+            model.save(f"{name}{dist.get_rank()}")
+        alone, shared = (load_file(f"{name}{dist.get_rank()}") for name in ("alone", "shared"))
+        for name in alone:
+            np.testing.assert_allclose(shared[name], alone[name], rtol=1e-5, atol=1e-5, err_msg=name)
+    assert len(stepped[-1][0]) < 0.6 * model.weight_count
+
+
 def check_models():
     X = np.random.default_rng(0).normal(size=(41, 3))
     corpus = lm.Corpus.from_text("a b c\na c")
@@ -98,6 +126,7 @@ else:
     check_optimizers()
     check_clipping_and_the_average()
     check_models()
+    check_sharded_language_models()
     print("all equal", flush=True)
     dist.barrier()
     dist.destroy_process_group()

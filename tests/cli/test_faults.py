@@ -128,3 +128,38 @@ def test_a_closed_pipe(python):
 def test_light_commands_import_neither_torch_nor_numba(python, arguments):
     imported = python("-X", "importtime", "-m", "torchhw", *arguments.split()).stderr.split()
     assert "typer" in imported and not {"torch", "numba", "matplotlib"} & set(imported)
+
+
+@pytest.mark.parametrize("module", ["typer", "numpy", "numba", "torch.nn"])
+def test_ctrl_c_during_an_import(python, module):
+    Path("t").write_text("a b")
+    script = f"""
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+class Interrupter:
+    def find_spec(self, name, *_):
+        if name == {module!r}:
+            signal.raise_signal(signal.SIGINT)
+sys.meta_path.insert(0, Interrupter())
+from torchhw.__main__ import main
+main()
+"""
+    done = python("-c", script, "lm", "fit", "t", "--out", "m", "--steps", 10**6, check=False)
+    assert (done.returncode, done.stderr) == (130, "")
+    assert not Path("m").exists()
+
+
+def test_sigterm_leaves_no_draft(python):
+    Path("t").write_text("a b")
+    Path("m").write_text("earlier")
+    script = """
+import signal
+from torchhw.storage import model_file
+model_file.save_file = lambda *_: signal.raise_signal(signal.SIGTERM)
+from torchhw.__main__ import main
+main()
+"""
+    done = python("-c", script, "lm", "fit", "t", "--out", "m", check=False)
+    assert (done.returncode, done.stderr) == (143, "")
+    assert not list(Path().glob(".*"))
+    assert Path("m").read_text() == "earlier"

@@ -42,7 +42,7 @@ def test_unknown_words_and_pairs_are_finite(model):
 
 def test_a_literal_unk_is_the_unknown_word():
     model = fit(Corpus.from_text("a <unk>\na c"))
-    assert totals(model.evaluate("a z")) == totals(model.evaluate("a <unk>"))
+    assert model.evaluate("a z").perplexity_unspelt == model.evaluate("a <unk>").perplexity
     assert len(model.vocabulary) == 4
 
 
@@ -75,18 +75,18 @@ def test_a_saved_model_scores_the_same(model):
 
 
 def test_bad_model_files():
-    fit(Corpus.from_text("a b\na c")).save("m")
+    fit(Corpus.from_text("a b\na c"), recall=3).save("m")
     arrays, metadata = load_file("m"), safe_open("m", "numpy").metadata()
     Path("cut").write_bytes(Path("m").read_bytes()[:-9])
     save_file(arrays, "foreign")
-    save_file(arrays, "newer", metadata | {"version": "2"})
+    save_file(arrays, "newer", metadata | {"version": "3"})
     for name, cause in {"cut": "cut off", "foreign": "not a torchhw", "newer": "upgrade"}.items():
         with pytest.raises(InputError, match=cause):
             LanguageModel.load(name)
     for name, array in arrays.items():
-        for damaged in (array[:-1], array * np.nan if name == "weight" else array + 200):
+        for damaged in (array[:-1], array * np.nan if array.dtype.kind == "f" else array + 200):
             save_file(arrays | {name: damaged}, "damaged", metadata)
-            if not (name == "vocabulary" and len(damaged) < len(array)):  # that only respells a word
+            if not (name.endswith("vocabulary") and len(damaged) < len(array)):  # that only respells a word
                 with pytest.raises(InputError, match="damaged"):
                     LanguageModel.load("damaged")
 
@@ -96,6 +96,7 @@ def test_an_evaluation_sums_up_the_events(model):
     scores, each = model.evaluate(corpus), model.module.log_probabilities(corpus)
     assert scores.line_events.tolist() == [3, 2]
     assert scores.perplexity_known == pytest.approx(math.exp(-np.delete(each, 1).mean()))
+    assert scores.perplexity_unspelt == pytest.approx(math.exp(-each.mean()))
 
 
 def test_a_sample_goes_on_from_its_own_tokens_and_stops():

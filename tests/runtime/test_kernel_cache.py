@@ -62,7 +62,7 @@ def test_an_edit_anywhere_in_the_package_invalidates_it(monkeypatch):
     assert package == kernel_cache._PACKAGE
     monkeypatch.setattr(kernel_cache, "_PACKAGE", copy := shutil.copytree(package, Path("copy")))
     monkeypatch.setattr(kernel_cache, "_source_digest", kernel_cache._source_digest.__wrapped__)
-    files = KernelFiles("name")
+    files = KernelFiles("name", ())
     for source in {path.parent: path for path in copy.rglob("*.py")}.values():  # one in each folder
         files.write("key", b"code")
         assert files.read("key") == b"code"
@@ -72,12 +72,16 @@ def test_an_edit_anywhere_in_the_package_invalidates_it(monkeypatch):
 
 def test_files_that_nothing_uses_are_cleared_away(monkeypatch):
     for name in ("unused", "used"):
-        KernelFiles(name).write("key", b"code")
+        KernelFiles(name, ()).write("key", b"code")
     for path in stamps():
         os.utime(path, (0, time.time() - 31 * 24 * 3600))
-    KernelFiles("used").read("key")
-    KernelFiles("new").write("key", b"code")
-    assert [KernelFiles(name).read("key") for name in ("unused", "used", "new")] == [None, b"code", b"code"]
+    KernelFiles("used", ()).read("key")
+    KernelFiles("new", ()).write("key", b"code")
+    assert [KernelFiles(name, ()).read("key") for name in ("unused", "used", "new")] == [
+        None,
+        b"code",
+        b"code",
+    ]
     monkeypatch.setattr(kernel_cache, "_MOST_FILES", 2)
-    KernelFiles("newest").write("key", b"code")
+    KernelFiles("newest", ()).write("key", b"code")
     assert len(stamps()) == 2

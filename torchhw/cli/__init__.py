@@ -36,7 +36,7 @@ def _options(
     pass
 
 
-def main() -> None:
+def run() -> None:
     gc.set_threshold(100_000)  # importing torch makes many objects and no garbage
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

@@ -20,7 +20,7 @@ Model = Annotated[Path, Argument(help="A model saved by fit.")]
 
 
 def group(summary: str, example: str) -> typer.Typer:
-    """A set of commands with plain help, and errors left to `main`."""
+    """A set of commands with plain help, and errors left to `run`."""
     return typer.Typer(
         help=summary,
         epilog=f"Example: {example}",

@@ -78,11 +78,11 @@ def write_arpa(path: PathLike, vocabulary: Vocabulary, tables: Tables) -> None:
         counts = [len(written[0]) + 1, *map(len, written[1:])]
         file.write(b"\\data\\\n" + b"".join(b"ngram %d=%d\n" % each for each in enumerate(counts, 1)))
         start_back_off = grams.node_back_offs[trie.last_nodes.start + BOUNDARY_ID]
-        for order, entries in enumerate(written, 1):
+        for order, of_order in enumerate(written, 1):
             file.write(b"\n\\%d-grams:\n" % order)
             if order == 1:
                 file.write(f"{_NEVER}\t{_START}\t{start_back_off:.9g}\n".encode())
-            for rows in _rows(trie, links, grams, vocabulary, entries, order, order < len(written)):
+            for rows in _rows(trie, links, grams, vocabulary, of_order, order, order < len(written)):
                 file.write(rows)
         file.write(b"\n\\end\\\n")
 

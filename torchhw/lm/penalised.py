@@ -60,7 +60,7 @@ def fit_dense(
 
     def calibrated_copy() -> LinearLM:
         result = copy.deepcopy(model)
-        result.bias.data.copy_(torch.from_numpy(calibration(model.bias.numpy(force=True))))
+        result.bias.data.copy_(torch.from_numpy(calibration(model.bias.detach().cpu().numpy())))
         return result
 
     def validation_loss(candidate: LinearLM) -> float:
@@ -100,7 +100,7 @@ def train_sparse(
     weights = trie.shared_entries.stop + sum(recipe.ranks.gather(len(start) - trie.shared_entries.stop))
 
     def calibrated_copy() -> np.ndarray:
-        result = weight.numpy(force=True).copy()
+        result = weight.detach().cpu().numpy().copy()
         result[: trie.vocab_size] = calibration(result[: trie.vocab_size])
         return result
 

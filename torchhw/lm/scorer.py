@@ -117,8 +117,8 @@ class Scorer:
         if trained.live_module is not None:
             trained.follow_module(thoroughly=False)
         for each in (token,) if token in self.vocabulary.ids else tokens_of(trained, token):
-            total += score_token(trained, state, each)  # type: ignore[arg-type]
-            state = state_after(trained, state, each)  # type: ignore[arg-type]
+            total += score_token(trained, state, each)
+            state = state_after(trained, state, each)
         return state, total
 
     def evaluate(self, text: str | Corpus) -> Evaluation:

@@ -14,6 +14,7 @@ from torchhw.runtime.kernel_cache import KernelFiles
 from torchhw.runtime.numba_private import WITHOUT_REFERENCE_COUNTS, cached_c_function, cached_function
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Whole = int | np.integer[Any]  # in a kernel, of any width and sign
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _REORDERED_SUMS = {"reassoc", "contract"}
 

@@ -52,7 +52,7 @@ def _pack(value: Any, words: list[int]) -> Shape:
     if isinstance(value, np.ndarray):
         assert value.ndim == 1 and value.flags.c_contiguous
         words += (value.ctypes.data, len(value))
-        return value.dtype
+        return np.dtype(value.dtype)
     if isinstance(value, tuple):
         return (type(value), *[_pack(field, words) for field in value])
     words.append(int(value))

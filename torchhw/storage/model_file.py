@@ -50,7 +50,7 @@ def open_model(path: PathLike, kind: str) -> Iterator[Stored]:
         if found != f"torchhw.{kind}":
             holds = f"; it holds a {found} model" if found.startswith("torchhw.") else ""
             raise InputError(f"{path} is not a torchhw.{kind} model{holds}")
-        if version not in map(str, range(1, newest + 1)):
+        if version not in [str(known) for known in range(1, newest + 1)]:
             raise InputError(
                 f"{path} has format version {version}, newer than this torchhw's {newest}; upgrade torchhw"
             )

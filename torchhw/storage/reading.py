@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from io import BufferedReader, IncrementalNewlineDecoder
 from pathlib import Path
+from typing import Any
 
 from torchhw.errors import InputError
 from torchhw.storage.files import PathLike
@@ -64,8 +65,10 @@ def _files_in(folder: Path) -> list[Path]:
 def open_bytes(path: PathLike) -> Iterator[BufferedReader]:
     """A file's content, decompressed. The path "-" is standard input."""
     with ExitStack() as stack:
-        file = sys.stdin.buffer if is_standard_input(path) else stack.enter_context(Path(path).open("rb"))
-        buffered = file if isinstance(file, BufferedReader) else BufferedReader(file)  # type: ignore[type-var]
+        file: Any = (
+            sys.stdin.buffer if is_standard_input(path) else stack.enter_context(Path(path).open("rb"))
+        )
+        buffered = file if hasattr(file, "peek") else BufferedReader(file)
         if (content := _decompressed(buffered)) is None:
             yield buffered
             return

@@ -5,13 +5,15 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+from torchhw import InputError
 from torchhw.lm import Corpus, SparseLM
 from torchhw.lm.sources import help_topics
-from torchhw.lm.sparse.penalty import penalised_state
 from torchhw.runtime.ranks import Ranks
 
 texts = st.lists(st.text("abcd", min_size=1, max_size=12), min_size=1, max_size=8).map("\n".join)
-shapes = st.sampled_from([("onehot", 1), ("concat", 2), ("outer", 2), *(("all", n) for n in (1, 2, 3, 4))])
+shapes = st.sampled_from(
+    [("onehot", 1), ("concat", 2), ("outer", 2), ("ngram", 3), *(("all", n) for n in (1, 2, 3, 4))]
+)
 
 
 def random_model(corpus, shape=("all", 4), spread=1.0):
@@ -47,7 +49,26 @@ def test_new_text_scores_as_under_the_dense_model(text, other, shape):
     assert_close(
         torch.from_numpy(model.log_probabilities(new)), -F.cross_entropy(logits, outcomes, reduction="none")
     )
-    assert_close(model.loss(new), F.cross_entropy(logits, outcomes))
+    losses = model.loss(new), F.cross_entropy(model(contexts), outcomes)
+    assert_close(*losses)
+    assert_close(*(torch.autograd.grad(loss, model.weight) for loss in losses))
+
+
+def test_the_loss_on_other_text_keeps_no_logits():
+    corpus = help_topics("word")
+    model, kept = SparseLM(corpus), []
+    other = Corpus.from_tokens([corpus.vocabulary.tokens[1:3000]], corpus.vocabulary)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
+        model.loss(other)
+    assert sum(kept) == len(model.weight)
+
+
+@pytest.mark.parametrize("text", ["b a", "a b c"])
+def test_a_corpus_of_another_vocabulary_is_refused(text):
+    model = SparseLM(Corpus.from_text("a b"))
+    for use in (model.loss, model.log_probabilities):
+        with pytest.raises(InputError, match="vocabulary"):
+            use(Corpus.from_text(text))
 
 
 def test_threads_and_pieces_on_real_text():
@@ -100,16 +121,16 @@ def test_an_objective_and_the_scores_follow_the_weights():
         assert -model.log_probabilities(corpus).mean() == pytest.approx(expected, rel=tolerance)
 
 
-def test_the_loss_and_the_penalty_read_nothing_back_from_a_device():
+def test_the_loss_reads_nothing_back_from_a_device():
     corpus = Corpus.from_text("a b\na c a")
     model = SparseLM(corpus).to("meta")
     model.loss(corpus).backward()
-    assert all(tensor.is_meta for tensor in (model.weight.grad, *penalised_state(model, 1.0).values()))
+    assert model.weight.grad.is_meta
 
 
 def test_the_tree_in_the_tries_docstring():
     trie = SparseLM(Corpus.from_text("a a"), context=2).trie
     assert trie.tokens.tolist() == [0, 0, 1, 0, 1, 0, 0, 1]
-    assert trie.child_starts.tolist() == [5, 5, 5, 5, 6, 8, 8, 8, 8]
+    assert trie.child_starts.tolist() == [5, 5, 5, 5, 6, 8]
     assert trie.entry_starts.tolist() == [0, 2, 3, 4, 5, 7, 8, 9, 10]
     assert trie.outcomes.tolist() == [0, 1, 1, 0, 1, 0, 1, 1, 1, 0]

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from torchhw.lm.counts import Counts, group_pairs
-from torchhw.lm.sparse.sorted_rows import Index, Overlap, overlap, starts_of
+from torchhw.lm.sparse.sorted_rows import Overlap, overlap, starts_of
+from torchhw.lm.sparse.trie import Index
 from torchhw.runtime.jit import kernel
 
 MAX_SWEEPS = 20_000

@@ -8,6 +8,7 @@ import numpy as np
 
 from torchhw.errors import InputError
 from torchhw.lm.reading.passages import Passage
+from torchhw.lm.reading.tidying import is_composed
 from torchhw.lm.reading.token_table import GIVEN, TOKEN_END, Splitter, decoded, encoded
 from torchhw.lm.vocabulary import BOUNDARY_ID, Vocabulary
 
@@ -30,7 +31,7 @@ def number_passages(passages: Iterable[Passage], vocabulary: Vocabulary, given: 
     id_parts, number_parts, start_parts = ([np.zeros(0, kind)] for kind in (np.int32, np.int64, np.int64))
     for passage in passages:
         text = passage.text
-        if not given and not (text.isascii() and vocabulary._leaves_ascii_alone):
+        if not given and not (vocabulary._leaves_ascii_alone and is_composed(text)):
             text = encoded(vocabulary.tidy(decoded(text)))
         ids, lines = splitter.split(text, GIVEN if given else vocabulary._way)
         line_starts = np.append(0, np.flatnonzero(ids == BOUNDARY_ID) + 1)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchhw.errors import InputError
-from torchhw.lm.reading.token_table import decoded, encoded
+from torchhw.lm.reading.token_table import LINE_FEED, decoded, encoded
 from torchhw.storage.files import PathLike
 from torchhw.storage.reading import TextBlocks, name_of, open_bytes, unify_line_ends
 
@@ -31,11 +31,12 @@ class Passage(NamedTuple):
 
 def passage_of(documents: Sequence[str], numbers: Sequence[int] | None = None) -> Passage:
     """Strings as one passage. Each one's lines have its number, or by default their own from 1."""
-    documents = list(map(unify_line_ends, documents))
-    # A blank line follows each, so that no paragraph runs on into the next document.
-    lengths = np.array([document.count("\n") + 2 for document in documents], np.int64)
-    line_numbers = np.arange(1, lengths.sum() + 1) if numbers is None else np.repeat(numbers, lengths)
-    return Passage(encoded("\n\n".join([*documents, ""])), line_numbers, lengths.cumsum() - lengths)
+    texts = [encoded(unify_line_ends(document)) for document in documents]
+    text = b"\n\n".join([*texts, b""])  # a blank line after each, so that no paragraph runs on into the next
+    line_ends = np.flatnonzero(np.frombuffer(text, np.uint8) == LINE_FEED)
+    edges = np.searchsorted(line_ends, np.cumsum([0, *(len(each) + 2 for each in texts)]))
+    line_numbers = np.arange(1, len(line_ends) + 1) if numbers is None else np.repeat(numbers, np.diff(edges))
+    return Passage(text, line_numbers, edges[:-1])
 
 
 def read_passages(

@@ -3,9 +3,24 @@
 import re
 import unicodedata
 
+import numpy as np
+
+from torchhw.lm.reading.token_table import decoded
+
 # The first group stays whole: the unknown word, and marks inside words such as "don't", "well-known", "3.14".
 _MARKS = re.compile(r"(<unk>|(?<=\w)['’-](?=\w)|(?<=\d)[.,](?=\d))|[^\w\s]")
 _PARAGRAPH = re.compile(r"^[^\S\n]*\S.*(?:\n[^\S\n]*\S.*)+", re.MULTILINE)
+# Only these accents combine with ASCII. The last is the byte-order mark.
+_JOINS_ASCII_OR_IS_DROPPED = re.compile("[\u0300-\u036f\ufeff]")
+
+
+def is_composed(text: bytes) -> bool:
+    """Whether UTF-8 is surely in NFC, with no byte-order mark. Its few bytes beyond ASCII show that quickly."""
+    if text.isascii():
+        return True
+    content = np.frombuffer(text, np.uint8)
+    others = decoded(content[content > 0x7F].tobytes())
+    return not _JOINS_ASCII_OR_IS_DROPPED.search(others) and unicodedata.is_normalized("NFC", others)
 
 
 def with_punctuation_apart(text: str) -> str:

@@ -19,7 +19,7 @@ from torchhw.lm.recall.weights import (
     Recall,
     Window,
 )
-from torchhw.lm.scoring.kernels import context_nodes, find_entry, logit_of, total_of
+from torchhw.lm.scoring.lookups import context_nodes, find_entry, total_of
 from torchhw.lm.scoring.tables import Tables
 from torchhw.lm.sparse.sorted_rows import NOT_FOUND, find
 from torchhw.runtime.intrinsics import stack_words, vector_at
@@ -29,6 +29,7 @@ _BUCKET_OF = np.array([n - 1 if n <= 4 else 1 + (n - 1).bit_length() for n in ra
     np.uint8
 )
 _FEATURES = 4
+_MARKED_LEVELS = 2  # of `context_nodes`: the skip node and the last node
 _LOOKUP_COST = 4  # looking a word up in a row takes about as long as passing over this many of its entries
 
 
@@ -83,7 +84,7 @@ def _recall_logit(recall: Recall, window: Window, slot: int) -> float:
 
 @helper
 def _context_logits(tables: Tables, nodes: np.ndarray, count: int, window: Window, distinct: int) -> None:
-    """Set `window.logits` of the window's known words to their logits without recall."""
+    """Set `window.logits` of the first `distinct` words, where they are known, to those without recall."""
     trie, weights, words, logits = tables.trie, tables.weights, window.words, window.logits
     size = np.uint32(trie.entry_starts[1])
     for slot in range(distinct):
@@ -98,13 +99,25 @@ def _context_logits(tables: Tables, nodes: np.ndarray, count: int, window: Windo
             continue
         for slot in range(distinct):
             word = words[np.uint64(slot)]
-            if word < size:
-                found = (
-                    find_entry(tables, node, word)
-                    if level < 2
-                    else np.uint64(find(trie.entry_starts, trie.outcomes, node, word))
-                )
-                logits[word] += weights[found] if found != NOT_FOUND else 0.0
+            found = _entry_of(tables, level, node, word) if word < size else NOT_FOUND
+            logits[word] += weights[np.uint64(found)] if found != NOT_FOUND else 0.0
+
+
+@helper
+def _entry_of(tables: Tables, level: int, node: int, word: int) -> int:
+    if level < _MARKED_LEVELS:
+        return np.int64(find_entry(tables, node, word))  # type: ignore[return-value]
+    return find(tables.trie.entry_starts, tables.trie.outcomes, node, word)
+
+
+@helper
+def _listed_too(words: np.ndarray, count: int, word: int) -> int:
+    """Put a word after the first `count`, unless it is among them. Returns how many there are then."""
+    times = 0
+    for slot in range(np.uint64(count)):
+        times += words[slot] == word
+    words[count] = word
+    return count + (times == 0)
 
 
 @helper
@@ -132,9 +145,10 @@ def score_with_recall(
             context_nodes(tables, ids, event, nodes),
             _look_back(recall, open_ids, firsts[number], event, window),
         )
-        _context_logits(tables, nodes, count, window, distinct)
-        total, logit = total_of(tables, nodes, count), logit_of(tables, nodes, count, ids[event])
-        unknown_logit = logit_of(tables, nodes, count, recall.unknown)
+        listed = _listed_too(window.words, _listed_too(window.words, distinct, ids[event]), recall.unknown)
+        _context_logits(tables, nodes, count, window, listed)
+        total = total_of(tables, nodes[0], nodes[1], nodes[count - 1])
+        logit, unknown_logit = window.logits[ids[event]], window.logits[recall.unknown]
 
         own_slot, class_slot = -1, -1
         for slot in range(distinct):

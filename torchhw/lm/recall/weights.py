@@ -44,7 +44,7 @@ class Recall(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Room for a kernel to sum up the last N tokens. By word, all is zero between events."""
+    """Room for a kernel to sum up the last N tokens. `counts` and `matches` are zero between events."""
 
     words: np.ndarray  # the distinct ones
     features: np.ndarray  # for each of those, its four places among the weights
@@ -56,7 +56,7 @@ class Window(NamedTuple):
 
     @classmethod
     def empty(cls, recall: Recall, new_tokens: int) -> "Window":
-        room, words = recall.length + 1, len(recall.rarities) + new_tokens
+        room, words = recall.length + 2, len(recall.rarities) + new_tokens
         by_word = (np.zeros(words, kind) for kind in (np.uint16, np.uint16, np.uint8, np.float32))
         return cls(np.empty(room, np.uint32), np.empty(4 * room, np.uint16), np.empty(room), *by_word)
 

@@ -1,116 +1,138 @@
-"""A sparse model's log probabilities, from its `Tables`."""
+"""A sparse model's log probabilities, from its `Tables`.
+
+Scoring an event is a chain of reads, most of which miss the cache. So a *batch* of events takes each link of
+the chain together, and fetches what the next link will read.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from torchhw.lm.blocks import MAX_CONTEXT
+from torchhw.lm.scoring.lookups import context_nodes, fetch, fetch_mark, find_entry, find_pair, total_of
 from torchhw.lm.scoring.tables import Tables
 from torchhw.lm.sparse.search import child_of, last_node, skip_node, token_before, vocab_size
-from torchhw.lm.sparse.sorted_rows import NOT_FOUND, find, find_between
-from torchhw.lm.sparse.trie import ROOT
-from torchhw.lm.vocabulary import BOUNDARY_ID
-from torchhw.runtime.intrinsics import count_ones, stack_words, vector_at
-from torchhw.runtime.jit import helper
+from torchhw.lm.sparse.sorted_rows import NOT_FOUND, find
+from torchhw.lm.sparse.trie import PAIR_LEVEL, ROOT
+from torchhw.runtime.intrinsics import stack_words, vector_at
+from torchhw.runtime.jit import Whole, helper
 
-_MARK_BITS = np.uint64(5)  # a mark describes 2⁵ tokens
-_WITHIN_MARK, _HIGH_HALF, _ONE = np.uint64(31), np.uint64(32), np.uint64(1)
+BATCH = 64
+BATCH_WORDS = 6 * BATCH  # the room that one needs
 
 
-@helper
-def mark_rows(starts: np.ndarray, values: np.ndarray, size: int, marks: np.ndarray) -> int:
-    most = (np.uint64(size) >> _MARK_BITS) + _ONE
-    for row in range(len(starts) - 1):
-        start, stop = np.uint64(starts[row]), np.uint64(starts[row + 1])
-        position = start
-        for mark in range(min(stop - start, most)):
-            word = position << _HIGH_HALF
-            while position < stop and np.uint64(values[position]) >> _MARK_BITS == mark:
-                word |= _ONE << (np.uint64(values[position]) & _WITHIN_MARK)
-                position += _ONE
-            marks[start + mark] = word
-    return 0
+class _Batch(NamedTuple):
+    """Each array but `going` is by event of the batch."""
+
+    skips: np.ndarray  # nodes
+    lasts: np.ndarray
+    deepest: np.ndarray
+    skip_entries: np.ndarray
+    entries: np.ndarray  # the outcome's, at the deepest node
+    going: np.ndarray  # the events whose contexts may go deeper
 
 
 @helper
-def find_marked(starts: np.ndarray, values: np.ndarray, marks: np.ndarray, row: int, token: int) -> np.uint64:
-    """`find`, in a row of a last node or a skip node."""
-    start, stop = np.uint64(starts[np.uint64(row)]), np.uint64(starts[np.uint64(row + 1)])
-    place = start + (np.uint64(token) >> _MARK_BITS)
-    if place >= stop:
-        return np.uint64(find_between(values, start, stop, token))
-    mark, bit = marks[place], np.uint64(token) & _WITHIN_MARK
-    position = (mark >> _HIGH_HALF) + count_ones(mark & ((_ONE << bit) - _ONE))
-    return position * (mark >> bit & _ONE)  # type: ignore[no-any-return]
+def score_batch(
+    tables: Tables, ids: np.ndarray, first: int, count: int, room: int, scores: np.ndarray
+) -> None:
+    """Write the log probabilities of `count` events from `first` to the start of `scores`.
+
+    `room` is the address of BATCH_WORDS words to work in.
+    """
+    words = vector_at(room, BATCH_WORDS, np.int64)
+    batch = _Batch(
+        words, words[BATCH:], words[2 * BATCH :], words[3 * BATCH :], words[4 * BATCH :], words[5 * BATCH :]
+    )
+    _start(tables, ids, first, count, batch)
+    going = _find_pairs(tables, ids, first, count, batch)
+    for event in range(np.uint64(count)):
+        scores[event] = np.float64(tables.weights[np.uint32(ids[np.uint64(first) + event])])
+        scores[event] += _weight(tables, batch.skip_entries[event]) + _weight(tables, batch.entries[event])
+    for level in range(PAIR_LEVEL, tables.context):
+        going = _go_deeper(tables, ids, first, level, going, batch, scores)
+    for event in range(np.uint64(count)):
+        scores[event] -= np.log(
+            total_of(tables, batch.skips[event], batch.lasts[event], batch.deepest[event])
+        )
 
 
 @helper
-def find_entry(tables: Tables, node: int, outcome: int) -> np.uint64:
-    """The same as `find_marked`, among entries."""
-    return find_marked(tables.trie.entry_starts, tables.trie.outcomes, tables.entry_marks, node, outcome)
+def _weight(tables: Tables, entry: int) -> float:
+    weight = np.float64(tables.weights[np.uint64(entry)])
+    return weight if entry != NOT_FOUND else 0.0
 
 
 @helper
-def context_nodes(tables: Tables, ids: np.ndarray, event: int, nodes: np.ndarray) -> int:
-    """Write the nodes of an event's context to `nodes`, and return how many: the skip node, then each level's."""
-    trie, last, before_last = tables.trie, token_before(ids, event, 0), token_before(ids, event, 1)
-    nodes[0], nodes[1] = skip_node(before_last), last_node(vocab_size(trie), last)
-    node = np.int64(find_marked(trie.child_starts, trie.tokens, tables.child_marks, nodes[1], before_last))
-    count = 2
-    while node != ROOT:
-        nodes[np.uint64(count)] = node
-        node = child_of(trie, node, token_before(ids, event, count)) if count < tables.context else ROOT
-        count += 1
-    return count
+def _start(tables: Tables, ids: np.ndarray, first: int, count: int, batch: _Batch) -> None:
+    trie = tables.trie
+    for event in range(np.uint64(count)):
+        place = first + np.int64(event)
+        before_last, outcome = token_before(ids, place, 1), ids[np.uint64(place)]
+        skip = batch.skips[event] = skip_node(before_last)
+        last = batch.lasts[event] = last_node(vocab_size(trie), token_before(ids, place, 0))
+        fetch_mark(trie.entry_starts, tables.entry_marks, skip, outcome)
+        fetch_mark(trie.entry_starts, tables.entry_marks, last, outcome)
+        fetch_mark(trie.child_starts, tables.child_marks, last, before_last)
 
 
 @helper
-def logit_of(tables: Tables, nodes: np.ndarray, count: int, outcome: int) -> float:
-    trie, weights = tables.trie, tables.weights
-    skip, entry = find_entry(tables, nodes[0], outcome), find_entry(tables, nodes[1], outcome)
-    logit = np.float64(weights[np.uint64(outcome)])
-    logit += weights[skip] if skip != NOT_FOUND else 0.0
-    logit += weights[entry] if entry != NOT_FOUND else 0.0
-    # A longer context has only outcomes that the shorter one has, if that has any.
-    if entry != NOT_FOUND or trie.entry_starts[nodes[1]] == trie.entry_starts[nodes[1] + 1]:
-        for level in range(2, count):
-            found = find(trie.entry_starts, trie.outcomes, nodes[np.uint64(level)], outcome)
-            if found == NOT_FOUND:
-                break
-            logit += weights[np.uint64(found)]
-    return logit  # type: ignore[return-value]
+def _find_pairs(tables: Tables, ids: np.ndarray, first: int, count: int, batch: _Batch) -> int:
+    """Also the entries of the skip and last nodes. Returns how many events have a pair."""
+    going = 0
+    for event in range(np.uint64(count)):
+        skip, last, outcome = batch.skips[event], batch.lasts[event], ids[np.uint64(first) + event]
+        batch.skip_entries[event] = find_entry(tables, skip, outcome) if len(tables.cross_rows) else NOT_FOUND
+        batch.entries[event] = find_entry(tables, last, outcome)
+        fetch(tables.weights, batch.skip_entries[event])
+        fetch(tables.weights, batch.entries[event])
+        batch.deepest[event] = last
+        going = _enter(tables, find_pair(tables, last, skip - skip_node(0)), event, going, batch)
+    return going
 
 
 @helper
-def total_of(tables: Tables, nodes: np.ndarray, count: int) -> float:
-    total = np.float64(tables.totals[np.uint64(nodes[np.uint64(count - 1)])])
-    is_new_pair = count == 2
-    if is_new_pair and len(tables.cross_rows):
-        total += tables.totals[np.uint64(nodes[0])] + _cross_term(tables, nodes[0], nodes[1])
-    return total  # type: ignore[return-value]
+def _enter(tables: Tables, node: int, event: Whole, going: int, batch: _Batch) -> int:
+    """Make `node` an event's deepest, and list the event among those that are going on; unless it is ROOT."""
+    fetch(tables.trie.entry_starts, node)
+    fetch(tables.trie.child_starts, node)
+    fetch(tables.totals, node)
+    batch.deepest[event] = node if node != ROOT else batch.deepest[event]
+    batch.going[np.uint64(going)] = event
+    return going + (node != ROOT)
 
 
 @helper
-def _cross_term(tables: Tables, skip: int, last: int) -> float:
-    starts, outcomes, rows = tables.trie.entry_starts, tables.trie.outcomes, tables.cross_rows
-    last_is_longer = starts[last + 1] - starts[last] > starts[skip + 1] - starts[skip]
-    longer, shorter = (last, skip) if last_is_longer else (skip, last)
-    total = 0.0
-    for entry in range(starts[shorter], starts[shorter + 1]):
-        total += rows[entry] * rows[find_entry(tables, longer, outcomes[entry])]
-    return total
-
-
-@helper
-def log_probability(tables: Tables, ids: np.ndarray, event: int, nodes: np.ndarray) -> float:
-    """Of `ids[event]`, after the ids before it. `nodes` is room to work in."""
-    count = context_nodes(tables, ids, event, nodes)
-    return logit_of(tables, nodes, count, ids[np.uint64(event)]) - np.log(total_of(tables, nodes, count))  # type: ignore[no-any-return]
+def _go_deeper(
+    tables: Tables, ids: np.ndarray, first: int, level: int, going: int, batch: _Batch, scores: np.ndarray
+) -> int:
+    """Add the weights of one level, and find the next level's nodes. Returns how many events have one."""
+    trie, still_going = tables.trie, 0
+    for place in range(np.uint64(going)):
+        node = np.uint64(batch.deepest[np.uint64(batch.going[place])])
+        middle = (trie.entry_starts[node] + trie.entry_starts[node + np.uint64(1)]) >> 1
+        fetch(trie.outcomes, middle)
+        fetch(tables.weights, middle)
+        fetch(trie.tokens, trie.child_starts[min(node, np.uint64(len(trie.child_starts) - 1))])
+    has_last_entries = trie.entry_starts[last_node(vocab_size(trie), 0)] < len(tables.entry_marks)
+    for place in range(np.uint64(going)):
+        event = np.uint64(batch.going[place])
+        node = batch.deepest[event]
+        # A longer context has only outcomes that the shorter one has, if that has any weights.
+        if batch.entries[event] != NOT_FOUND or not has_last_entries:
+            batch.entries[event] = find(trie.entry_starts, trie.outcomes, node, ids[np.uint64(first) + event])
+            scores[event] += _weight(tables, batch.entries[event])
+        if level + 1 < tables.context:
+            older = token_before(ids, first + np.int64(event), level + 1)
+            still_going = _enter(tables, child_of(trie, node, older), event, still_going, batch)
+    return still_going
 
 
 @helper
 def score_events(tables: Tables, ids: np.ndarray, start: int, stop: int, scores: np.ndarray) -> int:
-    nodes = vector_at(stack_words(MAX_CONTEXT + 1), MAX_CONTEXT + 1, np.int64)
-    for event in range(start, stop):
-        scores[event] = log_probability(tables, ids, event, nodes)
+    room = stack_words(BATCH_WORDS)
+    for first in range(start, stop, BATCH):
+        score_batch(tables, ids, first, min(BATCH, stop - first), room, scores[first:])
     return 0
 
 
@@ -121,22 +143,9 @@ def score_last(tables: Tables, packed_ids: np.ndarray) -> float:
     for place in range(len(ids)):
         if not 0 <= ids[place] < vocab_size(tables.trie):
             return np.nan
-    nodes = vector_at(stack_words(MAX_CONTEXT + 1), MAX_CONTEXT + 1, np.int64)
-    return log_probability(tables, ids, len(ids) - 1, nodes)
-
-
-@helper
-def score_next(tables: Tables, recent: np.ndarray, token: int, nodes: np.ndarray) -> float:
-    """For text that is read token by token. `recent` holds the context and one id more, and moves on by one."""
-    for place in range(tables.context):
-        recent[np.uint64(place)] = recent[np.uint64(place + 1)]
-    recent[np.uint64(tables.context)] = token
-    return log_probability(tables, recent, tables.context, nodes)
-
-
-@helper
-def start_line(recent: np.ndarray) -> None:
-    recent[:] = BOUNDARY_ID
+    score = vector_at(stack_words(1), 1, np.float64)
+    score_batch(tables, ids, len(ids) - 1, 1, stack_words(BATCH_WORDS), score)
+    return score[0]  # type: ignore[no-any-return]
 
 
 @helper

@@ -11,7 +11,7 @@ import numpy as np
 from torchhw.errors import InputError
 from torchhw.lm.recall.scoring import score_events
 from torchhw.lm.recall.weights import Recall, Window, add_recall
-from torchhw.lm.scoring.tables import KERNELS, Tables
+from torchhw.lm.scoring.tables import Tables
 from torchhw.lm.text import Corpus
 from torchhw.runtime.native import Native
 from torchhw.runtime.threads import over_ranges
@@ -20,8 +20,9 @@ if TYPE_CHECKING:
     from torchhw.lm.dense.model import LinearLM
 
 _EVENTS_PER_THREAD = 5000
-_score_events, _score_last = Native(KERNELS, "score_events"), Native(KERNELS, "score_last")
-_fill_logits = Native(KERNELS, "fill_logits")
+_KERNELS = "torchhw.lm.scoring.kernels"
+_score_events, _score_last = Native(_KERNELS, "score_events"), Native(_KERNELS, "score_last")
+_fill_logits = Native(_KERNELS, "fill_logits")
 
 
 class EventScores(NamedTuple):

@@ -17,8 +17,7 @@ import numpy as np
 from torchhw.lm.sparse.trie import Trie
 from torchhw.runtime.native import Native
 
-KERNELS = "torchhw.lm.scoring.kernels"
-_mark_rows = Native(KERNELS, "mark_rows")
+_mark_rows = Native("torchhw.lm.scoring.lookups", "mark_rows")
 
 
 class Tables(NamedTuple):

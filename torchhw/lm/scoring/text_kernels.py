@@ -7,7 +7,7 @@ import numpy as np
 from torchhw.lm.blocks import MAX_CONTEXT
 from torchhw.lm.reading.split_kernels import byte_at, character_width, ends_line, id_of, next_token
 from torchhw.lm.reading.token_table import ABSENT, LINE_FEED, TokenTable
-from torchhw.lm.scoring.kernels import score_next, start_line
+from torchhw.lm.scoring.kernels import BATCH, BATCH_WORDS, score_batch
 from torchhw.lm.scoring.spelling import Speller
 from torchhw.lm.scoring.tables import Tables
 from torchhw.lm.sparse.search import vocab_size
@@ -15,19 +15,30 @@ from torchhw.lm.vocabulary import BOUNDARY_ID
 from torchhw.runtime.intrinsics import stack_words, vector_at
 from torchhw.runtime.jit import helper
 
-_ROOM = MAX_CONTEXT + 1
 _ONE_BYTE = -math.log(256)
+_IDS = MAX_CONTEXT + BATCH
+_ROOM = BATCH_WORDS + BATCH  # for a batch and its scores
 
 
 @helper
-def _spelling(
-    speller: Speller, text: np.ndarray, start: int, stop: int, recent: np.ndarray, nodes: np.ndarray
-) -> float:
+def _score_queued(tables: Tables, room: int, ids: np.ndarray, count: int) -> float:
+    """The summed scores of `count` ids that follow MAX_CONTEXT earlier ones. The last then become those."""
+    scores, total = vector_at(room, _ROOM, np.float64)[BATCH_WORDS:], 0.0
+    score_batch(tables, ids, MAX_CONTEXT, count, room, scores)
+    for event in range(count):
+        total += scores[event]
+    for place in range(MAX_CONTEXT):
+        ids[place] = ids[count + place]
+    return total
+
+
+@helper
+def _spelling(speller: Speller, text: np.ndarray, start: int, stop: int, room: int, ids: np.ndarray) -> float:
     """The log probability of the word `text[start:stop]`, its end included."""
     if speller.by_bytes_alone:
         return (stop - start) * _ONE_BYTE
-    start_line(recent)
-    total, position = 0.0, start
+    ids[:MAX_CONTEXT] = BOUNDARY_ID
+    total, position, count = 0.0, start, 0
     while position <= stop:
         character, width = BOUNDARY_ID, 1
         if position < stop:
@@ -36,22 +47,21 @@ def _spelling(
         if character == ABSENT:
             character = vocab_size(speller.tables.trie) - 1
             total += width * _ONE_BYTE
-        total += score_next(speller.tables, recent, character, nodes)
-        position += width
+        ids[MAX_CONTEXT + count] = character
+        position, count = position + width, count + 1
+        if count == BATCH or position > stop:
+            total, count = total + _score_queued(speller.tables, room, ids, count), 0
     return total
 
 
 @helper
 def spell_words(speller: Speller, scores: np.ndarray, words: np.ndarray) -> float:
     """Score words that each end in a line feed, as far as `scores` has room. Returns the last one's score."""
-    recent, nodes = (
-        vector_at(stack_words(_ROOM), _ROOM, np.int32),
-        vector_at(stack_words(_ROOM), _ROOM, np.int64),
-    )
+    room, ids = stack_words(_ROOM), vector_at(stack_words(_IDS), _IDS, np.int32)
     word, start, score = 0, 0, 0.0
     for position in range(len(words)):
         if words[position] == LINE_FEED:
-            score = _spelling(speller, words, start, position, recent, nodes)
+            score = _spelling(speller, words, start, position, room, ids)
             if word < len(scores):
                 scores[word] = score
             word, start = word + 1, position + 1
@@ -63,24 +73,21 @@ def score_text(
     tables: Tables, words: TokenTable, way: int, unknown: int, speller: Speller, text: np.ndarray
 ) -> float:
     """The log probability of a text's non-blank lines or, if it has none, of one empty line."""
-    recent, letters = (
-        vector_at(stack_words(_ROOM), _ROOM, np.int32),
-        vector_at(stack_words(_ROOM), _ROOM, np.int32),
-    )
-    nodes = vector_at(stack_words(_ROOM), _ROOM, np.int64)
-    start_line(recent)
-    total, position, token, is_blank = 0.0, 0, BOUNDARY_ID, True
+    room, ids = stack_words(_ROOM), vector_at(stack_words(_IDS), _IDS, np.int32)
+    letters = vector_at(stack_words(_IDS), _IDS, np.int32)
+    ids[:MAX_CONTEXT] = BOUNDARY_ID
+    total, position, count, token, is_blank = 0.0, 0, 0, BOUNDARY_ID, True
     while position < len(text):
         line_has_tokens = token != BOUNDARY_ID
         start, position = next_token(text, position, way, line_has_tokens)
-        if ends_line(byte_at(text, start)):
-            token = BOUNDARY_ID
-            if not line_has_tokens and not (is_blank and position == len(text)):
-                continue
-        else:
-            token, is_blank = id_of(words, text, start, position), False
+        token = BOUNDARY_ID if ends_line(byte_at(text, start)) else id_of(words, text, start, position)
         if token == ABSENT:
             token = unknown
-            total += _spelling(speller, text, start, position, letters, nodes)
-        total += score_next(tables, recent, token, nodes)
+            total += _spelling(speller, text, start, position, room, letters)
+        is_blank, is_last = is_blank and token == BOUNDARY_ID, position == len(text)
+        if token != BOUNDARY_ID or line_has_tokens or (is_blank and is_last):
+            ids[MAX_CONTEXT + count] = token
+            count += 1
+        if count == BATCH or is_last:
+            total, count = total + _score_queued(tables, room, ids, count), 0
     return total

@@ -65,7 +65,7 @@ def _least_skip_count(text: CountedTrie, ranks: Ranks) -> int:
     sample = pairs.start + np.flatnonzero((names * _MIXER >> np.uint64(32)) % np.uint64(one_in) == 0)
     counts = np.concatenate(ranks.gather(tally.entries[cross_terms(trie, links, sample).right]))
     allowed = max(_MOST_TERMS_PER_EVENT * tally.events, _TERMS_ALWAYS_ALLOWED) / one_in
-    return next(2**power for power in count() if np.count_nonzero(counts >= 2**power) <= allowed)
+    return next(1 << power for power in count() if np.count_nonzero(counts >= 1 << power) <= allowed)
 
 
 def whole_model(

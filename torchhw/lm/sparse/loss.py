@@ -41,7 +41,7 @@ class Objective:
             }
         wide = weights.double()
         if self.is_shard and self.ranks.size > 1 and wide.requires_grad:
-            wide.register_hook(self._add_up_shared)  # type: ignore[no-untyped-call]
+            wide.register_hook(self._add_up_shared)
         return self._on_device[weights.device](wide)
 
     def _by_kernels(self, weights: np.ndarray) -> tuple[float, Tensor]:

@@ -5,7 +5,7 @@ import numpy as np
 from torchhw.lm.sparse.sorted_rows import find
 from torchhw.lm.sparse.trie import FIRST_SKIP_NODE, LAST_LEVEL, PAIR_LEVEL, ROOT, Trie
 from torchhw.lm.vocabulary import BOUNDARY_ID
-from torchhw.runtime.jit import helper, kernel
+from torchhw.runtime.jit import Whole, helper, kernel
 
 
 @helper
@@ -29,7 +29,7 @@ def first_pair(size: int) -> int:
 
 
 @helper
-def token_before(ids: np.ndarray, event: int, lag: int) -> int:
+def token_before(ids: np.ndarray, event: Whole, lag: int) -> int:
     """The token `lag + 1` places before an event, or the boundary if that is before its line began."""
     if event <= lag:
         return BOUNDARY_ID

@@ -6,20 +6,27 @@ import numpy as np
 
 from torchhw.errors import InputError
 from torchhw.lm.sparse.trie import MAX_INDEX, Index
-from torchhw.runtime.jit import helper, kernel
+from torchhw.runtime.jit import Whole, helper, kernel
 
 NOT_FOUND = 0  # position 0 belongs to a row that is never searched
 _SEARCH_COST = 12  # a binary search takes about as long as looking up this many values in a table
 
 
+def starts_of(rows: np.ndarray, row_count: int, first: int = 0) -> np.ndarray:
+    """The starts of rows laid out from position `first`, given each item's row."""
+    starts = np.full(row_count + 1, first, Index)
+    starts[1:] += np.bincount(rows, minlength=row_count).cumsum(dtype=Index)
+    return starts
+
+
 @helper
-def find(starts: np.ndarray, values: np.ndarray, row: int | np.int64, value: int) -> int:
+def find(starts: np.ndarray, values: np.ndarray, row: Whole, value: int) -> int:
     """The position of `value` in a row, or NOT_FOUND."""
     return find_between(values, starts[np.uint64(row)], starts[np.uint64(row + 1)], value)
 
 
 @helper
-def find_between(values: np.ndarray, start: int, stop: int, value: int) -> int:
+def find_between(values: np.ndarray, start: Whole, stop: Whole, value: int) -> int:
     low = np.uint64(start)
     size = np.uint64(stop) - low
     if size == 0:

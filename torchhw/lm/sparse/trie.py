@@ -83,7 +83,7 @@ class Trie(NamedTuple):
     @property
     def has_skips(self) -> bool:
         """Whether the skip nodes have weights, so that pairs have cross terms."""
-        return self.shared_entries.stop > self.vocab_size
+        return bool(self.shared_entries.stop > self.vocab_size)
 
 
 def token_type(vocab_size: int) -> type[np.unsignedinteger]:

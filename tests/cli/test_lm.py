@@ -1,0 +1,87 @@
+import gzip
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from torchhw import InputError
+from torchhw.lm import Corpus, LanguageModel, fit
+
+TEXT = "The cat sat.\nThe cat ran.\nA dog sat."
+
+
+@pytest.fixture
+def model():
+    fit(Corpus.from_text(TEXT)).save("m")
+    return LanguageModel.load("m")
+
+
+def test_every_option_reaches_the_model(cli):
+    Path("a.jsonl.gz").write_bytes(gzip.compress(json.dumps({"body": TEXT}).encode()))
+    Path("b").write_text(json.dumps({"body": "The emu"}))
+    tidying = ["--lowercase", "--split-punctuation", "--paragraphs"]
+    sizes = ["--max-vocabulary", 4, "--prune", 1, "--recall", 7, "--features", "NGRAM"]
+    result = cli(
+        "lm", "fit", "a.jsonl.gz", "b", "--field", "body", "--valid", "b", "--out", "m", *tidying, *sizes
+    )
+    model = LanguageModel.load("m")
+    assert model.vocabulary.tokens == ("\n", "the", ".", "cat", "sat", "<unk>")
+    assert (result["events"], model.recall, model.module.features) == (16, 7, "ngram")
+    assert (
+        len(model.module.weight) == 6 + 13 + 3
+    )  # the bias, the bigrams, and "the" after 2, 3 and 4 boundaries
+    assert result["valid_perplexity"] == pytest.approx(model.evaluate("the emu").perplexity)
+
+
+def test_standard_input(python):
+    python("-m", "torchhw", "lm", "fit", "-", "--out", "m", input=TEXT)
+    printed = python("-m", "torchhw", "lm", "eval", "m", "-", "--json", input="A cat").stdout
+    assert json.loads(printed)["loss"] == pytest.approx(fit(Corpus.from_text(TEXT)).evaluate("A cat").loss)
+
+
+def test_an_arpa_name_chooses_the_features_or_is_refused_first(cli):
+    Path("t").write_text(TEXT)
+    cli("lm", "fit", "t", "--out", "m.arpa")
+    assert Path("m.arpa").read_text().startswith("\\data\\\nngram 1=9\n")
+    with pytest.raises(InputError, match="ngram features"):
+        cli("lm", "fit", "t", "--out", "n.arpa", "--features", "all", "--logdir", "logs")
+    assert not Path("logs").exists()
+
+
+def test_lines_and_tokens(cli, model):
+    Path("1").write_text("\nThe emu\x1b")
+    Path("2").write_text("A dog")
+    result = cli("lm", "eval", "m", "1", "2", "--per-token")
+    first, second = result["lines"]
+    score = model.score("The emu\x1b")
+    assert first.pop("tokens") == [each._asdict() for each in model.token_scores("The emu\x1b")]
+    figures = {
+        "log_probability": score,
+        "perplexity": math.exp(-score / 3),
+        "bits_per_byte": -score / math.log(2) / 9,
+    }
+    assert first.pop("file") == "1"
+    assert first == pytest.approx({"line": 2, "events": 3, "unknown": 1, **figures})
+    assert (second["file"], second["line"]) == ("2", 1)
+    assert result["bits_per_byte"] == pytest.approx(-(score + model.score("A dog")) / math.log(2) / 15)
+    printed = cli("lm", "eval", "m", "1", "--per-token", as_json=False)
+    assert "emu\\x1b" in printed and f"{score:.4f}" in printed
+
+
+def test_suggest(cli, model):
+    (only,) = cli("lm", "suggest", "m", "--prompt", "The cat", "--prefix", "r")["suggestions"]
+    assert (only["token"], only["probability"]) == model.most_likely("The cat", prefix="r")[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "hinted"),
+    [
+        ("孫子曰：兵者，國之大事，死生之地 存亡之道，不可不察也。", True),
+        ("anna\nhans\notto", True),
+        (TEXT, False),
+    ],
+)
+def test_text_without_spaces_gets_a_hint(cli, text, hinted):
+    Path("t").write_text(text, encoding="utf-8")
+    assert ("--unit char" in cli("lm", "fit", "t", "--out", "m", as_json=False)) == hinted
