@@ -1,6 +1,10 @@
 import math
+from pathlib import Path
 
 import pytest
+
+from torchhw import InputError
+from torchhw.landscape import trace
 
 
 def test_repeated_options_give_a_run_each(cli):
@@ -17,3 +21,20 @@ def test_adams_table_shows_the_corrected_moments(cli):
     assert "m corrected  v corrected" in lines[-5]
     assert [line.split()[-3:-1] for line in lines[-3:]] == [["(3)", "(9)"]] * 3
     assert "corrected" not in cli("trace", "--optimizer", "rmsprop", as_json=False)
+
+
+def test_html_writes_the_page_of_the_same_trace(cli):
+    said = cli("trace", "x^4", "--lr", 0.05, "--steps", 4, "--gamma", 0.8, "--html", "p.html", as_json=False)
+    assert said.endswith("Wrote p.html\n")
+    is_same = Path("p.html").read_text("utf-8") == trace("x^4", lr=0.05, steps=4, gamma=0.8).page().html
+    assert is_same  # a comparison of megabytes would take pytest minutes to explain
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [("--html p.png", r"must end in \.html"), ("--html p.html --steps 1000000", "holds at most 5,443 steps")],
+)
+def test_a_page_that_cannot_be_made_is_refused_before_the_steps(cli, options, cause):
+    with pytest.raises(InputError, match=cause):
+        cli("trace", "--logdir", "runs", *options.split())
+    assert not list(Path().rglob("*.*"))

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from torchhw.landscape import sweep, trace
+from torchhw.landscape.sliders import Sliders
+from torchhw.progress import silent
 from torchhw.report.sweep_plot import sweep_figure
 from torchhw.report.trace_plot import trace_figure
 
@@ -52,3 +54,12 @@ def test_torchs_default_device_is_not_used(function):
         sweep_figure(swept)
     assert traced.runs["gd"].points[2] == pytest.approx([81, 0.64])
     assert swept.maps["gd"].theory == pytest.approx([0.02])
+
+
+def test_the_curves_of_a_page(device):
+    def last_points(device):
+        traced = trace(bowl_on(device), [1, 1], 0.001, 5, "momentum", decay=0.1, device=device)
+        explored = Sliders(traced.surface, traced.variants, traced.steps).explore(traced.runs, silent)
+        return [curve.points[-1] for (curve,) in explored.curves]
+
+    np.testing.assert_allclose(last_points(device), last_points("cpu"), 1e-6)

@@ -40,7 +40,18 @@ def test_torchs_adam_runs_beside_ours_with_the_same_settings():
     np.testing.assert_allclose(theirs.states["exp_avg"], ours.states["m"])
     assert list(theirs.states) == ["exp_avg", "exp_avg_sq"] and theirs.settings == ours.settings
     assert theirs.effective_lrs[1] == pytest.approx(0.1 * np.exp(-0.1) / np.array([100, 2]))
-    assert traced.plot().axes[0].lines[1].get_label() == "torch.Adam, lr 0.1, decay 0.1"
+    assert traced.plot().axes[0].lines[1].get_label() == "torch.Adam, lr 0.1, betas (0.5, 0.9), decay 0.1"
+
+
+def test_our_rule_clips_as_torch_does():
+    (run,) = trace(lr=0.1, steps=30, optimizers=partial(Momentum, max_grad_norm=5.0)).runs.values()
+    x = torch.ones(2, dtype=torch.float64, requires_grad=True)
+    optimizer = optim.SGD([x], lr=0.1, momentum=0.9)
+    for point in run.points[1:]:
+        x.grad = torch.tensor([100, 2]) * x.detach()
+        torch.nn.utils.clip_grad_norm_([x], 5.0)
+        optimizer.step()
+        assert point == pytest.approx(x.tolist())
 
 
 def test_a_partial_keeps_what_it_fixes():

@@ -35,7 +35,10 @@ def test_a_diverged_run_is_labelled_cut_short_and_sets_no_scale():
     both, _, _ = trace_figure(trace("bowl", optimizers=["gd", "adam"])).axes
     alone, _, _ = trace_figure(trace("bowl", optimizers="adam")).axes
     assert both.axis() == alone.axis()
-    assert [line.get_label() for line in both.lines] == ["GD, lr 0.1 (diverged)", "Adam, lr 0.1"]
+    assert [line.get_label() for line in both.lines] == [
+        "GD, lr 0.1 (diverged)",
+        "Adam, lr 0.1, betas (0.9, 0.999)",
+    ]
     assert both.lines[0].get_xdata() == pytest.approx([1, -9])
 
 
@@ -76,3 +79,11 @@ def test_runs_of_one_optimizer_are_told_apart():
     ]
     lines = trace_figure(trace(lr=np.arange(64) / 1e4, steps=1, optimizers="gd")).axes[0].lines
     assert len({(line.get_color(), line.get_marker()) for line in lines}) == 64
+
+
+def test_a_path_is_wider_than_those_that_lie_on_it():
+    """The adaptive rules ignore each coordinate's scale, so from (1, 1) they all keep to the diagonal."""
+    lines = trace_figure(trace("bowl", lr={"gd": 0.018, "momentum": 0.003})).axes[0].lines
+    gd, momentum, adagrad, rmsprop, adam = (line.get_linewidth() for line in lines)
+    assert adagrad > rmsprop + 2 > adam + 4
+    assert gd == momentum == adam

@@ -52,6 +52,7 @@ def trace(
     eps: Eps = None,
     plot: Plot = None,
     animate: Annotated[Path | None, Option(help="Draw the paths step by step to this .gif file.")] = None,
+    html: Annotated[Path | None, Option(help="Write a page with sliders to this .html file.")] = None,
     logdir: Logdir = None,
     device: Device = "cpu",
     seed: Seed = 0,
@@ -63,24 +64,18 @@ def trace(
         require_picture_path(animate, ANIMATIONS)
     beta_pairs = [_numbers(pair, "--betas") or () for pair in betas] if betas else None
     point = _numbers(start, "--start")
+    settings: dict[str, Any] = {"momentum": momentum, "gamma": gamma, "betas": beta_pairs, "eps": eps}
+    settings |= {"optimizers": optimizers, "decay": decay, "device": device}
     folder = new_run(logdir, "trace")
     with watching(folder) as callback:
         from torchhw import landscape
 
-        traced = landscape.trace(
-            formula,
-            point,
-            lr,
-            steps,
-            optimizers,
-            momentum=momentum,
-            gamma=gamma,
-            betas=beta_pairs,
-            eps=eps,
-            decay=decay,
-            device=device,
-            callback=callback,
-        )
+        if html:
+            _require_page(html, landscape.trace(formula, point, lr, steps=0, **settings), steps)
+        traced = landscape.trace(formula, point, lr, steps, callback=callback, **settings)
+    if html:
+        with watching(None) as callback:
+            traced.page(callback=callback).save(html)
     if plot:
         from torchhw.report.trace_plot import plot_trace
 
@@ -95,7 +90,16 @@ def trace(
         "runs": {name: vars(run) for name, run in traced.runs.items()},
         "logdir": folder,
     }
-    show(as_json, result, _trace_lines(traced, [*written_note(plot, animate), *curves_note(folder)]))
+    show(as_json, result, _trace_lines(traced, [*written_note(plot, animate, html), *curves_note(folder)]))
+
+
+def _require_page(path: Path, not_begun: "Trace", steps: int) -> None:
+    """Fail now, not after the steps, if their page cannot be saved or cannot hold them."""
+    from torchhw.landscape.sliders import Sliders
+    from torchhw.report.trace_page import require_page_path
+
+    require_page_path(path)
+    Sliders(not_begun.surface, not_begun.variants, steps)
 
 
 def _trace_lines(traced: "Trace", notes: list[str]) -> Iterator[str]:

@@ -6,5 +6,6 @@ from torchhw.landscape.paths import Path, Trace
 from torchhw.landscape.surface import NAMED, Surface
 from torchhw.landscape.sweeping import sweep
 from torchhw.landscape.tracing import trace
+from torchhw.report.trace_page import Page
 
-__all__ = ["NAMED", "Formula", "Map", "Path", "Surface", "Sweep", "Trace", "sweep", "trace"]
+__all__ = ["NAMED", "Formula", "Map", "Page", "Path", "Surface", "Sweep", "Trace", "sweep", "trace"]

@@ -5,13 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from torchhw.landscape.sliders import Sliders
 from torchhw.landscape.surface import Surface
+from torchhw.landscape.variants import Variant
+from torchhw.progress import Callback, silent
 from torchhw.report.result_table import ResultTable, ShownAsTable
+from torchhw.report.trace_geometry import checked_limits
+from torchhw.report.trace_page import Page, trace_page
+from torchhw.report.trace_styles import point_text, settings_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_MOST_COORDINATES = 4  # of a point in a table
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,9 +68,9 @@ class Path:
         return {name: self.states[name] / (1 - beta**steps) for name, beta in zip(("m", "v"), betas)}
 
     def __repr__(self) -> str:
-        end = f"f = {self.values[-1]:.4g} at {_point_text(self.points[-1])} at step {len(self.points) - 1:,}"
+        end = f"f = {self.values[-1]:.4g} at {point_text(self.points[-1])} at step {len(self.points) - 1:,}"
         verdict = ", diverged" if self.diverged else ""
-        return f"<Path of {self.label} ({_settings_text(self.settings)}): {end}{verdict}>"
+        return f"<Path of {self.label} ({settings_text(self.settings)}): {end}{verdict}>"
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,6 +81,8 @@ class Trace(ShownAsTable):
         surface: The function and the start.
         runs: Each optimizer's `Path`, by its name in lower case. If it has several, their names add the
             settings that differ, as in "gd(lr=0.01)". torch's are named like "torch.Adam".
+        steps: How many steps were asked for.
+        variants: What makes each run, so that `page` can take it again under other settings.
 
     Example:
         >>> from torchhw.landscape import trace
@@ -87,6 +93,8 @@ class Trace(ShownAsTable):
 
     surface: Surface
     runs: dict[str, Path]
+    steps: int
+    variants: dict[str, Variant]
 
     def plot(
         self, xlim: tuple[float, float] | None = None, ylim: tuple[float, float] | None = None
@@ -108,27 +116,49 @@ class Trace(ShownAsTable):
 
         return trace_figure(self, xlim, ylim)
 
+    def page(
+        self,
+        xlim: tuple[float, float] | None = None,
+        ylim: tuple[float, float] | None = None,
+        coefficient: str | None = None,
+        callback: Callback = silent,
+    ) -> Page:
+        """Make a web page of the paths and losses, with sliders for the step size, coefficient and step.
+
+        The sliders start at the traced settings. The paths at all their other stops are computed now.
+
+        Args:
+            xlim: The least and the greatest value of the first variable in the paths' panel. By default the
+                panel grows to hold the paths.
+            ylim: The same for the second variable or, if there is only one, for the function's value.
+            coefficient: The hyperparameter that the second slider sets. By default each optimizer's first of
+                `momentum`, `gamma` and `betas`. Of a tuple, the first number is set.
+            callback: Is told as each run's paths are done, and how many they are.
+
+        Returns:
+            The `Page`. It works offline, and is smaller than 20 MB: more steps or runs get fewer stops.
+
+        Raises:
+            InputError: There are too many steps even for the fewest stops, or no optimizer has `coefficient`.
+
+        Example:
+            >>> from torchhw.landscape import trace
+            >>> trace("bowl", lr=0.01, optimizers=["gd", "momentum"]).page().save("bowl.html")
+        """
+        xlim, ylim = checked_limits("xlim", xlim), checked_limits("ylim", ylim)
+        sliders = Sliders(self.surface, self.variants, self.steps, coefficient)
+        return trace_page(self, sliders.explore(self.runs, callback), xlim, ylim)
+
     def _table(self) -> ResultTable:
         rows = [
             (
                 run.label,
-                _settings_text(run.settings),
-                _point_text(run.points[-1]),
+                settings_text(run.settings),
+                point_text(run.points[-1]),
                 f"{run.values[-1]:.4g}",
                 "diverged" if run.diverged else "",
             )
             for run in self.runs.values()
         ]
-        title = f"Trace of {self.surface.title} from {_point_text(np.array(self.surface.start))}"
+        title = f"Trace of {self.surface.title} from {point_text(self.surface.start)}"
         return ResultTable(title, ("optimizer", "settings", "last point", "last f", ""), rows, left=3)
-
-
-def _settings_text(settings: dict[str, Any]) -> str:
-    return ", ".join(f"{name} {value}" for name, value in settings.items())
-
-
-def _point_text(point: np.ndarray) -> str:
-    shown = [f"{number:.4g}" for number in point[:_MOST_COORDINATES]]
-    if len(point) > _MOST_COORDINATES:
-        shown.append("…")
-    return f"({', '.join(shown)})"

@@ -11,9 +11,10 @@ from torchhw.errors import InputError
 from torchhw.optim import OPTIMIZERS, RuleOptimizer
 from torchhw.optim.choice import OptimizerLike, optimizer_class, program_of
 from torchhw.optim.engine.analysis import effective_rate
-from torchhw.optim.engine.nodes import G, Node, X, in_order
+from torchhw.optim.engine.nodes import G, Node, X, in_order, setting
 from torchhw.optim.engine.recording import Recorder, signature_of
 from torchhw.optim.engine.replay import replay
+from torchhw.optim.whole_update import GRADIENT_NORM
 
 Optimizers = OptimizerLike | Iterable[OptimizerLike] | None
 
@@ -22,6 +23,8 @@ MAX_COORDINATES = 50_000_000  # in one array, which is then 400 MB
 STEPS_PER_READ = 100  # from an accelerator: few waits for it, and a progress bar that still moves
 _BLOWN_UP = 1e6  # times the function's size near the start
 _LEAST_SIZE = 1.0  # a start where the function is nearly 0 and flat says nothing of its size
+_FEWEST_VALUES = 3  # that can show whether a rise is growing
+_NORM = setting(GRADIENT_NORM)  # by which `max_grad_norm` clips
 
 
 class Choice(NamedTuple):
@@ -74,23 +77,27 @@ class ReplayedRule:
 
         # What depends on the hyperparameters alone is worked out once, not in every step.
         needed = in_order(filter(None, [*self.program.nodes, self._rate]))
-        changing = {G, *self._kept}
+        changing = {G, _NORM, *self._kept}
         for node in needed:
             if not changing.isdisjoint(node.operands):
                 changing.add(node)
+        self._clips = _NORM in needed
         self._fixed_nodes = [node for node in needed if node not in changing]
         self._fixed = replay(self._fixed_nodes, {}, self.settings)
         self._step_nodes = [node for node in self.program.nodes if node in changing and node.operands]
         self._rate_nodes = [node for node in needed if node in changing and node not in self.program.nodes]
 
-    def set_lr(self, lr: float) -> None:
+    def set_lr(self, lr: float | Tensor) -> None:
         """The step size from now on."""
         self.settings["lr"] = lr
         self._fixed = replay(self._fixed_nodes, {}, self.settings)
 
     def step(self, x: Tensor, g: Tensor) -> Tensor:
         """The new x."""
-        self._values = replay(self._step_nodes, {**self._fixed, **self._kept, X: x, G: g}, self.settings)
+        inputs = {**self._fixed, **self._kept, X: x, G: g}
+        if self._clips:
+            inputs[_NORM] = g.norm(dim=0)
+        self._values = replay(self._step_nodes, inputs, self.settings)
         self._kept = {old: self._values[new] for old, new in self.program.updates}
         self.taken += 1
         return self._kept[X]  # type: ignore[no-any-return]
@@ -136,6 +143,20 @@ def blown_up(values: Tensor, slopes: Tensor, first_value: Tensor, first_slope: T
     size = (first_value.abs() + first_slope).clamp(min=_LEAST_SIZE)
     in_a_valley = (values < first_value) & (slopes < first_slope)
     return ~values.isfinite() | ((values.abs() > _BLOWN_UP * size) & ~in_a_valley)
+
+
+def has_diverged(values: Tensor, first_slope: Tensor, last_slope: Tensor) -> bool:
+    """A trace's verdict on a run whose values are all finite."""
+    return bool(blown_up(values[-1], last_slope, values[0], first_slope)) or _running_away(values)
+
+
+def _running_away(values: Tensor) -> bool:
+    """Whether the value has risen ever faster through the second half of the run, to above its start."""
+    if len(values) < _FEWEST_VALUES:
+        return False
+    second_half = values[-max(_FEWEST_VALUES, len(values) // 2) :]
+    rises = second_half.diff()
+    return bool(values[-1] > values[0] and (rises > 0).all() and (rises.diff() > 0).all())
 
 
 def read_back(rows: Iterable[Tensor], batch_size: int) -> Iterator[np.ndarray]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchhw.errors import InputError, require_count
+from torchhw.landscape.columns import Coefficient, ReplayedColumns
 from torchhw.landscape.maps import Map, Sweep
 from torchhw.landscape.stepping import (
     MAX_COORDINATES,
@@ -16,7 +17,6 @@ from torchhw.landscape.stepping import (
     STEPS_PER_READ,
     Choice,
     Optimizers,
-    ReplayedRule,
     blown_up,
     chosen,
     given,
@@ -30,8 +30,6 @@ from torchhw.progress import Callback, Progress, silent
 
 _USUAL_LRS = np.geomspace(1e-4, 10, 501)  # a hundred to each power of ten
 _USUAL_COEFFICIENTS = np.arange(20) / 20  # 0, 0.05, …, 0.95
-# A map's rows vary the first of these hyperparameters that the rule has, under the name on the right.
-_COEFFICIENT_NAMES = {"momentum": "momentum", "gamma": "gamma", "betas": "b1"}
 
 _STEPS_PER_REPORT = 10
 _CALM_STEPS = 10  # a run that swings through the minimum on its last steps has not settled there
@@ -133,11 +131,13 @@ def _check_runs(surface: Surface, grid: _Grid) -> None:
 def _map(
     surface: Surface, choice: Choice, grid: _Grid, steps: int, tolerance: float, name: str, callback: Callback
 ) -> Map:
-    takes = signature_of(choice.kind.rule).hyperparameters
-    varied = next((each for each in _COEFFICIENT_NAMES if each in takes), None)
+    varied = Coefficient.among(signature_of(choice.kind.rule).hyperparameters)
     if varied is None:
         grid = grid._replace(coefficients=np.zeros(1))
-    race = _Race(surface, _Runs(choice, varied, grid, surface.device), steps, tolerance)
+    settings = settings_of(choice.kind, grid.lrs[0], choice.hyperparameters)
+    lrs, coefficients = (axis.flatten() for axis in np.meshgrid(grid.lrs, grid.coefficients))
+    runs = ReplayedColumns(choice.kind, settings, lrs, varied, coefficients, surface.device)
+    race = _Race(surface, runs, steps, tolerance)
 
     reported = [*range(_STEPS_PER_REPORT, steps, _STEPS_PER_REPORT), steps]
     shares = read_back(race.shares_converged(reported), STEPS_PER_READ // _STEPS_PER_REPORT)
@@ -150,43 +150,13 @@ def _map(
     return Map(
         label=choice.kind.__name__,
         lrs=grid.lrs,
-        coefficient=_COEFFICIENT_NAMES[varied] if varied else None,
+        coefficient=varied.name if varied else None,
         coefficients=grid.coefficients,
         steps=as_matrix(race.steps_to_converge()),
         diverged=as_matrix(race.diverged()),
         residuals=as_matrix(race.residuals()),
         theory=_limits_in_theory(surface, choice.kind, grid.coefficients),
     )
-
-
-class _Runs:
-    """One rule under every setting of a grid: each run is a column."""
-
-    def __init__(self, choice: Choice, varied: str | None, grid: _Grid, device: torch.device) -> None:
-        axes = np.meshgrid(grid.lrs, grid.coefficients)
-        lr, self.coefficient = (torch.from_numpy(axis.flatten()).to(device) for axis in axes)
-        settings = settings_of(choice.kind, grid.lrs[0], choice.hyperparameters)
-
-        def with_coefficient(value: Any) -> dict[str, Any]:
-            if varied == "betas":
-                _, *other_betas = settings["betas"]
-                return {"betas": (value, *other_betas)}
-            return {varied: value} if varied else {}
-
-        by_run = {"lr": lr, **with_coefficient(self.coefficient)}
-        self.rule, self.rule_at_zero = (
-            ReplayedRule(choice.kind, settings | with_coefficient(float(value)), by_run)
-            for value in (grid.coefficients[-1], grid.coefficients[0])
-        )
-        self.branches = self.rule.program != self.rule_at_zero.program  # as SGD does on its momentum
-
-    def step(self, x: Tensor, g: Tensor) -> Tensor:
-        moved = self.rule.step(x, g)
-        return (
-            torch.where(self.coefficient == 0, self.rule_at_zero.step(x, g), moved)
-            if self.branches
-            else moved
-        )
 
 
 def _limits_in_theory(surface: Surface, kind: type[RuleOptimizer], momenta: np.ndarray) -> np.ndarray | None:
@@ -204,11 +174,11 @@ class _Race:
     The points, gradients and states are (variable, run). Nothing here waits for the device.
     """
 
-    def __init__(self, surface: Surface, runs: _Runs, steps: int, tolerance: float) -> None:
+    def __init__(self, surface: Surface, runs: ReplayedColumns, steps: int, tolerance: float) -> None:
         self.surface, self.runs = surface, runs
         self.steps, self.tolerance = steps, tolerance
         self.taken = 0
-        self.points = surface.starts(len(runs.coefficient))
+        self.points = surface.starts(len(runs.lrs))
         self.evaluate()
         self.first_value, self.first_gradient = self.values[0], self.gradients[:, 0]
         self.small_square = tolerance**2 * self.first_gradient.square().sum()

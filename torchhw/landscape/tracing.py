@@ -16,8 +16,8 @@ from torchhw.landscape.stepping import (
     MAX_COORDINATES,
     MAX_STEPS,
     STEPS_PER_READ,
-    blown_up,
     given,
+    has_diverged,
     read_back,
 )
 from torchhw.landscape.surface import Function, Surface
@@ -28,7 +28,6 @@ from torchhw.progress import Callback, Progress, silent
 OneOrSeveral = float | Sequence[float] | np.ndarray
 
 _MOST_RATE_CURVES = 8  # the callback gets the effective learning rates of the first variables only
-_FEWEST_VALUES = 3  # that can show whether a rise is growing
 
 
 def trace(
@@ -90,9 +89,10 @@ def trace(
     surface = Surface.of(function, start, device)
     require_count("steps", steps, 0, min(MAX_STEPS, MAX_COORDINATES // len(surface.start)))
     hyperparameters = given(momentum=momentum, gamma=gamma, betas=betas, eps=eps) | hyperparameters
-    planned = variants(entrants_of(optimizers), surface, lr, decay, hyperparameters)  # all checked first
-    runs = {name: _follow(surface, variant, steps, name, callback) for name, variant in planned.items()}
-    return Trace(surface, runs)
+    planned = variants(entrants_of(optimizers), surface, lr, decay, hyperparameters)
+    rules = {name: variant.stepper(surface) for name, variant in planned.items()}  # all are checked first
+    runs = {name: _follow(surface, planned[name], rules[name], steps, name, callback) for name in planned}
+    return Trace(surface, runs, steps, planned)
 
 
 def _row_type(variables: int, states: int) -> np.dtype[np.void]:
@@ -108,9 +108,9 @@ def _row_type(variables: int, states: int) -> np.dtype[np.void]:
     )
 
 
-def _rows(surface: Surface, variant: Variant) -> Iterator[Tensor]:
+def _rows(surface: Surface, variant: Variant, rule: Stepper) -> Iterator[Tensor]:
     """The descent itself, without end: a row for the start, and one after each step."""
-    rule, first_lr = variant.rule, variant.rule.settings["lr"]
+    first_lr = rule.settings["lr"]
     x = surface.starts(1)
     rate = torch.full_like(x, torch.nan)
     for step in count(1):
@@ -122,13 +122,14 @@ def _rows(surface: Surface, variant: Variant) -> Iterator[Tensor]:
         x, rate = moved, rule.effective_lr(x, gradient)
 
 
-def _follow(surface: Surface, variant: Variant, steps: int, name: str, callback: Callback) -> Path:
+def _follow(
+    surface: Surface, variant: Variant, rule: Stepper, steps: int, name: str, callback: Callback
+) -> Path:
     """Record a run until its last step, or its last finite point."""
-    rule = variant.rule
-    settings = rule.shown_settings() | ({"decay": variant.decay} if variant.decay else {})
+    settings = variant.shown_settings(rule)
     rows = np.empty(steps + 1, _row_type(len(surface.variables), len(rule.state_names)))
     as_numbers = rows.view(float).reshape(len(rows), -1)  # the same memory, without the names
-    descent = islice(_rows(surface, variant), len(rows))
+    descent = islice(_rows(surface, variant, rule), len(rows))
     for step, numbers in enumerate(read_back(descent, STEPS_PER_READ)):
         as_numbers[step] = numbers
         row = rows[step]
@@ -144,7 +145,6 @@ def _follow(surface: Surface, variant: Variant, steps: int, name: str, callback:
 
 def _path(rule: Stepper, settings: dict[str, Any], rows: np.ndarray, overflowed: bool) -> Path:
     values, gradients = torch.from_numpy(rows["value"]), torch.from_numpy(rows["gradient"])
-    exploded = bool(blown_up(values[-1], gradients[-1].norm(), values[0], gradients[0].norm()))
     return Path(
         label=rule.label,
         settings=settings,
@@ -153,14 +153,5 @@ def _path(rule: Stepper, settings: dict[str, Any], rows: np.ndarray, overflowed:
         gradients=rows["gradient"],
         states={name: rows["states"][:, place] for place, name in enumerate(rule.state_names)},
         effective_lrs=rows["effective_lr"],
-        diverged=overflowed or exploded or _running_away(values),
+        diverged=overflowed or has_diverged(values, gradients[0].norm(), gradients[-1].norm()),
     )
-
-
-def _running_away(values: Tensor) -> bool:
-    """Whether the value has risen ever faster through the second half of the run, to above its start."""
-    if len(values) < _FEWEST_VALUES:
-        return False
-    second_half = values[-max(_FEWEST_VALUES, len(values) // 2) :]
-    rises = second_half.diff()
-    return bool(values[-1] > values[0] and (rises > 0).all() and (rises.diff() > 0).all())

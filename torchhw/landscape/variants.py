@@ -16,10 +16,19 @@ _MAY_BE_SEVERAL = ("lr", "momentum", "gamma", "betas", "eps", "decay")  # a rule
 
 
 class Variant(NamedTuple):
-    """One run, checked and ready for its first step."""
+    """All that makes one run."""
 
-    rule: Stepper
+    entrant: Entrant
+    lr: float
+    options: dict[str, Any]
     decay: float
+
+    def stepper(self, surface: Surface) -> Stepper:
+        """A new one at the surface's start, with its settings checked."""
+        return self.entrant.stepper(self.lr, self.options, surface)
+
+    def shown_settings(self, stepper: Stepper) -> dict[str, Any]:
+        return stepper.shown_settings() | ({"decay": self.decay} if self.decay else {})
 
 
 def variants(
@@ -43,11 +52,11 @@ def variants(
         for combination in product(*grid.values()):
             settings = dict(zip(grid, combination))
             varied = {setting: value for setting, value in settings.items() if len(grid[setting]) > 1}
-            found[entrants[name].name(varied)] = _variant(entrants[name], settings, surface)
+            found[entrants[name].name(varied)] = _variant(entrants[name], settings)
     return found
 
 
-def _variant(entrant: Entrant, settings: Mapping[str, Any], surface: Surface) -> Variant:
+def _variant(entrant: Entrant, settings: Mapping[str, Any]) -> Variant:
     options = dict(settings)
     lr = options.pop("lr")
     has_own_decay = entrant.takes("decay")
@@ -55,7 +64,7 @@ def _variant(entrant: Entrant, settings: Mapping[str, Any], surface: Surface) ->
     if not isinstance(decay, Real):
         raise InputError(f"decay must be a number; got {decay!r}")
     require_non_negative("decay", float(decay))
-    return Variant(entrant.stepper(lr, options, surface), float(decay))
+    return Variant(entrant, lr, options, float(decay))
 
 
 def _step_sizes(lr: Any, names: list[str], default: float) -> dict[str, Any]:

@@ -11,10 +11,10 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from torchhw.errors import InputError
 from torchhw.report.figures import ANIMATIONS, new_figure, require_picture_path, save_figure
 from torchhw.report.protocols import TraceLike
-from torchhw.report.trace_panels import Limits, draw_close_up, draw_losses, draw_paths, draw_rates
+from torchhw.report.trace_geometry import Limits, checked_limits
+from torchhw.report.trace_panels import draw_close_up, draw_losses, draw_paths, draw_rates
 from torchhw.storage.files import PathLike, replacing
 
 __all__ = ["animate_trace", "plot_trace", "trace_figure"]
@@ -61,11 +61,11 @@ def trace_figure(trace: TraceLike, xlim: Limits = None, ylim: Limits = None) -> 
         >>> from torchhw.landscape import trace
         >>> from torchhw.report.trace_plot import trace_figure
         >>> [axes.get_title() for axes in trace_figure(trace("bowl", steps=10)).axes]
-        ['Paths on 50x^2 + y^2', 'Loss', 'Effective learning rate']
+        ['Paths on 50x^2 + y^2 from (1, 1)', 'Loss', 'Effective learning rate']
     """
     figure = new_figure(13, 4.8)
     paths, losses, rates = figure.subplots(1, 3, width_ratios=(1.25, 1, 1))
-    draw_paths(paths, trace, _checked("xlim", xlim), _checked("ylim", ylim))
+    draw_paths(paths, trace, checked_limits("xlim", xlim), checked_limits("ylim", ylim))
     if xlim is None and ylim is None:
         draw_close_up(paths, trace)
     draw_losses(losses, trace)
@@ -74,19 +74,6 @@ def trace_figure(trace: TraceLike, xlim: Limits = None, ylim: Limits = None) -> 
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     _add_legend(figure, paths, columns=5)
     return figure
-
-
-def _checked(name: str, limits: Limits) -> Limits:
-    if limits is None:
-        return None
-    refusal = InputError(f"{name} must be two finite numbers, the smaller first; got {limits!r}")
-    try:
-        least, greatest = map(float, limits)
-    except (TypeError, ValueError):
-        raise refusal from None
-    if not -math.inf < least < greatest < math.inf:
-        raise refusal
-    return least, greatest
 
 
 def animate_trace(trace: TraceLike, path: PathLike) -> None:

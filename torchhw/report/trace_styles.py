@@ -1,7 +1,9 @@
 """How each run of a trace looks, and what the legend calls it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from torchhw.report.figures import BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION, literal, style_of
 from torchhw.report.protocols import RunLike, TraceLike
@@ -10,7 +12,8 @@ _PATH_MARKERS = 25  # about this many on a line
 # 8 and 9 share no factor, so stepping through both gives 72 different pairs: more than a trace has runs.
 _COLORS = (BLUE, ORANGE, GREEN, PURPLE, VERMILION, SKY, "#000000", "#777777")
 _MARKERS = "os^DvPX*<"
-_COEFFICIENTS = ("momentum", "gamma", "betas")
+_ALWAYS_NAMED = ("lr", "decay", "momentum", "gamma", "betas")
+_MOST_COORDINATES = 4  # of a point in a table or a title
 
 
 def styles_of(trace: TraceLike) -> list[dict[str, Any]]:
@@ -30,15 +33,26 @@ def styles_of(trace: TraceLike) -> list[dict[str, Any]]:
 
 
 def _label(run: RunLike, runs: Sequence[RunLike]) -> str:
-    """The step size and its decay; among runs of one optimizer, also its coefficient and all that differs."""
+    """The step size, its decay and the coefficient; among runs of one optimizer, also all that differs."""
     siblings = [other for other in runs if other.label == run.label and other is not run]
     parts = [literal(run.label)]
     for name, value in run.settings.items():
         differs = any(other.settings.get(name) != value for other in siblings)
-        if name in ("lr", "decay") or differs or (siblings and name in _COEFFICIENTS):
+        if name in _ALWAYS_NAMED or differs:
             parts.append(literal(f"{name} {value:g}" if isinstance(value, float) else f"{name} {value}"))
     label = ", ".join(parts)
     return f"{label} (diverged)" if run.diverged else label
+
+
+def settings_text(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in settings.items())
+
+
+def point_text(point: Sequence[float] | np.ndarray) -> str:
+    shown = [f"{number:.4g}" for number in point[:_MOST_COORDINATES]]
+    if len(point) > _MOST_COORDINATES:
+        shown.append("…")
+    return f"({', '.join(shown)})"
 
 
 def staggered(place: int, spacing: int) -> tuple[int, int]:

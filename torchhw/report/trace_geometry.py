@@ -1,0 +1,159 @@
+"""What a trace's picture and its page agree on: the frame, the contours, the loss's scale, lines' widths."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from torchhw.errors import InputError
+from torchhw.report.protocols import CurveLike, SurfaceLike
+
+Limits = tuple[float, float] | None
+
+FAR = 1e30  # plotting libraries overflow on a diverged run's numbers
+_OPENING_ROWS = 3  # if every run diverged, the scale is that of the start and two steps
+_FEW_STEPS = 3  # a trace this short is read point by point, so all of its points are in view
+_GRID_POINTS = 101  # along each axis of the contours
+_BATCH_COORDINATES = 50_000_000  # of the grid's points, evaluated at once: 400 MB
+# A contour has this share of the picture below it. Squaring crowds them round the minimum.
+_CONTOUR_SHARES = np.linspace(0.08, 0.98, 14) ** 2
+_FRAMES_AWAY = 5  # a run that has left the picture this far behind would only cross it in stripes
+_PRECISION = 1e-16  # float64's: the loss's axis ends this far below its top
+
+_CELLS = 150  # across the frame: one is about as wide as two lines
+_SAMPLES = 2000  # along a path, to find the cells that it crosses
+_HIDDEN_SHARE = 0.6  # of the shorter path's cells, if two paths are to count as lying on one another
+_MOST_LAYERS = 3
+
+
+class Frame(NamedTuple):
+    """The part of the first two variables, or of the only one, that the paths' panel shows."""
+
+    low: np.ndarray  # the corners
+    high: np.ndarray
+
+    @classmethod
+    def around(cls, points: np.ndarray) -> "Frame":
+        """With a margin."""
+        low, high = points.min(axis=0), points.max(axis=0)
+        spans = high - low
+        nothing_moved = not spans.any()
+        least_margin = 0.5 * (1 + abs(low)) if nothing_moved else 0.1 * spans.max()
+        margin = np.maximum(0.15 * spans, least_margin)
+        return cls(low - margin, high + margin)
+
+    def limited(self, xlim: Limits, ylim: Limits) -> "Frame":
+        """With the user's limits in place of its own."""
+        edges = zip((xlim, ylim), zip(self.low, self.high))
+        return Frame(*np.array([given or own for given, own in edges], float).T)
+
+    def joined(self, other: "Frame") -> "Frame":
+        return Frame(np.minimum(self.low, other.low), np.maximum(self.high, other.high))
+
+    def enlarged(self, factor: float) -> "Frame":
+        """About its centre."""
+        growth = (factor - 1) / 2 * (self.high - self.low)
+        return Frame(self.low - growth, self.high + growth)
+
+    def holds(self, points: np.ndarray) -> bool:
+        return bool(((self.low <= points) & (points <= self.high)).all())
+
+    def ticks(self) -> np.ndarray:
+        """For each variable, evenly spaced values from edge to edge."""
+        return np.linspace(self.low, self.high, _GRID_POINTS).T
+
+    def rows_in_reach(self, points: np.ndarray) -> int:
+        """How many points to draw: up to and with the first that is far outside."""
+        distances = abs(points[:, : len(self.low)].clip(-FAR, FAR) - self.low)
+        is_far = (distances > _FRAMES_AWAY * (self.high - self.low)).any(axis=1)
+        return int(is_far.argmax()) + 1 if is_far.any() else len(points)
+
+
+class LossScale(NamedTuple):
+    """A log scale from `bottom` to `top`, of the values less `floor`: the lowest, if that is negative."""
+
+    floor: float
+    bottom: float
+    top: float
+
+    @classmethod
+    def of(cls, runs: Collection[CurveLike]) -> "LossScale":
+        shown = _rows_in_scale(runs, lambda run: run.values)
+        floor = min(0.0, shown.min())
+        heights = (shown - floor)[shown > floor]
+        top = heights.max() if len(heights) else 1.0
+        bottom = max(heights.min(initial=top), top * _PRECISION)
+        return cls(floor, bottom / 3, top * 10)
+
+    @property
+    def label(self) -> str:
+        return "f − the lowest value reached" if self.floor < 0 else "f"
+
+
+def checked_limits(name: str, limits: Limits) -> Limits:
+    if limits is None:
+        return None
+    refusal = InputError(f"{name} must be two finite numbers, the smaller first; got {limits!r}")
+    try:
+        least, greatest = map(float, limits)
+    except (TypeError, ValueError):
+        raise refusal from None
+    if not -math.inf < least < greatest < math.inf:
+        raise refusal
+    return least, greatest
+
+
+def points_in_scale(runs: Collection[CurveLike]) -> np.ndarray:
+    """The points that the frame must hold."""
+    return _rows_in_scale(runs, lambda run: run.points[:, :2])
+
+
+def _rows_in_scale(runs: Collection[CurveLike], rows_of: Callable[[CurveLike], np.ndarray]) -> np.ndarray:
+    """The rows that set a panel's scale: all of a short trace's, or else those of the undiverged runs."""
+    is_short = all(len(run.values) <= _FEW_STEPS + 1 for run in runs)
+    parts = [rows_of(run) for run in runs if is_short or not run.diverged]
+    if not parts:
+        parts = [rows_of(run)[:_OPENING_ROWS] for run in runs]
+    return np.concatenate(parts).clip(-FAR, FAR)
+
+
+def heights_on(surface: SurfaceLike, *grids: np.ndarray) -> np.ndarray:
+    """The function on a grid of its first variables, with the others at their start."""
+    start, on_grid = np.array(surface.start, float)[:, None], np.array([grid.ravel() for grid in grids])
+    batches = math.ceil(len(start) * grids[0].size / _BATCH_COORDINATES)
+    heights = []
+    for batch in np.array_split(on_grid, batches, axis=1):
+        points = np.repeat(start, batch.shape[1], axis=1)
+        points[: len(grids)] = batch
+        heights.append(surface.heights(points))
+    return np.concatenate(heights).reshape(grids[0].shape)
+
+
+def contour_levels(heights: np.ndarray) -> np.ndarray:
+    """Rising. A flat function has none."""
+    finite = heights[np.isfinite(heights)]
+    levels = np.unique(np.quantile(finite, _CONTOUR_SHARES)) if len(finite) else finite
+    return levels if len(levels) > 1 else levels[:0]
+
+
+def layers_above(runs: Sequence[CurveLike]) -> list[int]:
+    """For each path, how many later ones lie along it. It must be drawn that much wider to be seen."""
+    frame = Frame.around(points_in_scale(runs))
+    if len(frame.low) == 1:
+        return [0] * len(runs)
+    cells = [_cells_crossed(run.points[: frame.rows_in_reach(run.points), :2], frame) for run in runs]
+
+    def coincide(one: set[complex], other: set[complex]) -> bool:
+        return len(one & other) > max(1, _HIDDEN_SHARE * min(len(one), len(other)))
+
+    counts = [sum(coincide(own, later) for later in cells[place + 1 :]) for place, own in enumerate(cells)]
+    return [min(count, _MOST_LAYERS) for count in counts]
+
+
+def _cells_crossed(points: np.ndarray, frame: Frame) -> set[complex]:
+    """Each cell as column + row·i."""
+    columns, rows = ((points.clip(-FAR, FAR) - frame.low) / (frame.high - frame.low) * _CELLS).T
+    corners = columns + 1j * rows
+    distances = np.concatenate([[0], abs(np.diff(corners)).cumsum()])
+    return set(np.interp(np.linspace(0, distances[-1], _SAMPLES), distances, corners).round().tolist())
