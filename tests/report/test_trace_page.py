@@ -99,7 +99,7 @@ def test_one_variable_within_limits_and_an_overflow(show):
     assert tab.locator("#coefficient").is_disabled()
     tab.locator("#lr").press("End")
     length = len(trace("x^4", lr=12.5, steps=9, optimizers="gd").runs["gd"].values)
-    assert tab.inner_text("td.verdict") == f"overflows at step {length}"
+    assert tab.inner_text("td.verdict") == f"not finite at step {length}"
     assert tab.evaluate("[paths.layout.xaxis.range, paths.layout.yaxis.range]") == [[-2, 2], [0, 3]]
 
 

@@ -22,9 +22,10 @@ _FRAMES_AWAY = 5  # a run that has left the picture this far behind would only c
 _PRECISION = 1e-16  # float64's: the loss's axis ends this far below its top
 
 _CELLS = 150  # across the frame: one is about as wide as two lines
-_SAMPLES = 2000  # along a path, to find the cells that it crosses
+_MOST_SAMPLES = 2000  # along a path, to find the cells that it crosses
 _HIDDEN_SHARE = 0.6  # of the shorter path's cells, if two paths are to count as lying on one another
 _MOST_LAYERS = 3
+_MOST_LAYERED_RUNS = 8  # among more, wide lines would hide more than they show
 
 
 class Frame(NamedTuple):
@@ -137,10 +138,9 @@ def contour_levels(heights: np.ndarray) -> np.ndarray:
     return levels if len(levels) > 1 else levels[:0]
 
 
-def layers_above(runs: Sequence[CurveLike]) -> list[int]:
+def layers_above(runs: Sequence[CurveLike], frame: Frame) -> list[int]:
     """For each path, how many later ones lie along it. It must be drawn that much wider to be seen."""
-    frame = Frame.around(points_in_scale(runs))
-    if len(frame.low) == 1:
+    if len(frame.low) == 1 or len(runs) > _MOST_LAYERED_RUNS:
         return [0] * len(runs)
     cells = [_cells_crossed(run.points[: frame.rows_in_reach(run.points), :2], frame) for run in runs]
 
@@ -153,7 +153,10 @@ def layers_above(runs: Sequence[CurveLike]) -> list[int]:
 
 def _cells_crossed(points: np.ndarray, frame: Frame) -> set[complex]:
     """Each cell as column + row·i."""
+    if not len(points):
+        return set()
     columns, rows = ((points.clip(-FAR, FAR) - frame.low) / (frame.high - frame.low) * _CELLS).T
     corners = columns + 1j * rows
     distances = np.concatenate([[0], abs(np.diff(corners)).cumsum()])
-    return set(np.interp(np.linspace(0, distances[-1], _SAMPLES), distances, corners).round().tolist())
+    samples = np.linspace(0, distances[-1], min(math.ceil(2 * distances[-1]), _MOST_SAMPLES))  # two to a cell
+    return set(np.interp(samples, distances, corners).round().tolist())

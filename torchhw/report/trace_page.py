@@ -139,6 +139,7 @@ def _data(trace: TraceLike, explored: Exploration, xlim: Limits, ylim: Limits) -
             "loss": {**scale._asdict(), "label": scale.label},
             "curves": [places[id(curve)] for curve in at_stop],
             "inReach": [reach.rows_in_reach(curve.points) for curve in at_stop],
+            "layers": layers_above(at_stop, reach),
         }
 
     return {
@@ -150,13 +151,8 @@ def _data(trace: TraceLike, explored: Exploration, xlim: Limits, ylim: Limits) -
         "coefficient": explored.coefficient._asdict(),
         "steps": explored.steps,
         "runs": [
-            {
-                "label": printable(run.label),
-                "color": style["color"],
-                "marker": style["marker"],
-                "layers": layers,
-            }
-            for run, style, layers in zip(traced, styles_of(trace), layers_above(traced))
+            {"label": printable(run.label), "color": style["color"], "marker": style["marker"]}
+            for run, style in zip(traced, styles_of(trace))
         ],
         "frames": [_background(surface, frame, ylim) for frame in frames],
         "views": list(map(view, explored.curves)),

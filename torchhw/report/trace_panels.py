@@ -46,7 +46,7 @@ def draw_paths(axes: Axes, trace: TraceLike, xlim: Limits = None, ylim: Limits =
 
     lines = []
     runs, reach = list(trace.runs.values()), frame.joined(automatic)
-    for run, style in zip(runs, _layered(runs, styles_of(trace))):
+    for run, style in zip(runs, _layered(runs, styles_of(trace), reach)):
         xy = np.column_stack([run.points, run.values]) if has_one_variable else run.points[:, :2]
         lines += axes.plot(*xy[: reach.rows_in_reach(run.points)].clip(-FAR, FAR).T, **style)
     start = np.asarray(lines[0].get_xydata())[0]
@@ -66,18 +66,18 @@ def draw_close_up(axes: Axes, trace: TraceLike) -> None:
     inset = axes.inset_axes(_CLOSE_UP_BOX)
     _draw_contours(inset, trace.surface, across, up)
     runs, styles = zip(*calm)
-    for run, style in zip(runs, _layered(runs, styles)):
+    for run, style in zip(runs, _layered(runs, styles, frame)):
         inset.plot(*run.points[:, :2].T, **style)
     inset.set(xlim=(across[0], across[-1]), ylabel="")
     inset.set_title("close-up of the start", fontsize="small", pad=3)
     inset.tick_params(labelsize="x-small")
 
 
-def _layered(runs: Sequence[RunLike], styles: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+def _layered(runs: Sequence[RunLike], styles: Sequence[dict[str, Any]], frame: Frame) -> list[dict[str, Any]]:
     """A path that later ones would hide is wider, so that it shows on both sides of them."""
     return [
         style | {"linewidth": style["linewidth"] + _LAYER_WIDTH * layers}
-        for style, layers in zip(styles, layers_above(runs))
+        for style, layers in zip(styles, layers_above(runs, frame))
     ]
 
 

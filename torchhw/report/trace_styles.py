@@ -22,7 +22,7 @@ def styles_of(trace: TraceLike) -> list[dict[str, Any]]:
     has_repeats = len({run.label for run in runs}) < len(runs)
     styles = []
     for place, (name, run) in enumerate(trace.runs.items()):
-        if has_repeats:
+        if has_repeats or len(runs) > len(_COLORS):
             style = {"color": _COLORS[place % len(_COLORS)], "marker": _MARKERS[place % len(_MARKERS)]}
         else:
             style = style_of(name, list(trace.runs))

@@ -64,7 +64,7 @@ function fillRow(row, { settings, diverged, x, y, f }, step) {
   const isReached = step <= last;
   const point = hasOneVariable ? [x[step]] : [x[step], y[step]];
   let verdict = diverged ? "diverges" : "";
-  if (!isReached) verdict = last < 0 ? "refuses these settings" : `overflows at step ${last + 1}`;
+  if (!isReached) verdict = last < 0 ? "refuses these settings" : `not finite at step ${last + 1}`;
   find(".settings", row).textContent = settings;
   find(".point", row).textContent = isReached ? `(${point.map(rounded).join(", ")})` : "";
   find(".value", row).textContent = isReached ? rounded(f[step]) : "";
@@ -113,7 +113,7 @@ function drawPaths(view, curves, step) {
   const background = { x, y, mode: "lines", line: { color: "#c4c4c4", width: 1 }, hoverinfo: "skip" };
   const paths = curves.map((curve, place) => {
     const shown = (column) => column.slice(0, Math.min(step + 1, view.inReach[place])).map(inRange);
-    return line(place, curve, shown(curve.x), shown(curve.y), step, data.runs[place].layers);
+    return line(place, curve, shown(curve.x), shown(curve.y), step, view.layers[place]);
   });
   const [across, up = "f"] = data.variables; // identifiers, so free of markup
   const axes = layout(
