@@ -8,31 +8,48 @@ import torch
 from torch import Tensor, nn
 
 from torchhw import lm
-from torchhw.cli.demo import RACE_LRS
 from torchhw.devices import compare_devices
 from torchhw.experiments import race
 from torchhw.landscape import sweep, trace
 from torchhw.lm.sources import help_topics, xor_source
 from torchhw.regression import Regressor, fit_table
 from torchhw.report.figures import new_figure, save_figure
-from torchhw.report.fit_plot import plot_fit
 from torchhw.report.sweep_plot import plot_sweep
 from torchhw.report.trace_plot import plot_trace
 from torchhw.tables.table import Table
 
 FOLDER = Path(__file__).parents[1] / "docs" / "pictures"
+LM_TRAINING = "1,000 steps of Adam, lr 0.3, decay 0.003"  # the defaults of `compare`
+
+
+def draw_the_bowl() -> None:
+    # From (1, 1) the three adaptive rules would share the diagonal.
+    lrs = {"gd": 0.018, "momentum": 0.003, "adagrad": 0.6, "rmsprop": 0.02, "adam": 0.03}
+    traces = {
+        "race": trace(start=[1, 0.4], lr=lrs, steps=300),
+        "gd": trace(lr=0.019, steps=60, optimizers="gd"),
+        "momentum": trace(lr=0.019, steps=200, optimizers=["gd", "momentum"], momentum=[0.9, 0.65]),
+        "adaptive": trace(lr=0.1, steps=150, optimizers=["adagrad", "rmsprop"]),
+    }
+    for name, traced in traces.items():
+        plot_trace(traced, FOLDER / f"{name}.png")
+    plot_sweep(sweep(), FOLDER / "sweep.png")
 
 
 def draw_language_models() -> None:
     figure = new_figure(10, 3.8)
     for axes, (title, source) in zip(
-        figure.subplots(1, 2), {"XOR": xor_source(), "Python's help topics": help_topics()}.items()
+        figure.subplots(1, 2),
+        {"XOR": xor_source(), "Python's help topics, by character": help_topics()}.items(),
     ):
         lm.compare(source).plot(steps=60, axes=axes)
-        axes.set_title(f"{title}: Adam at lr 0.3")
+        axes.set_title(title)
+    figure.suptitle(f"The first 60 of {LM_TRAINING}")
     save_figure(figure, FOLDER / "features.png")
     names = lm.Corpus.from_text("anna\nhannah\nhans", "char")
-    save_figure(lm.compare(names).plot_theta("onehot"), FOLDER / "theta.png")
+    figure = lm.compare(names).plot_theta("onehot")
+    figure.suptitle(f"{figure.get_suptitle()}\nanna, hannah and hans, after {LM_TRAINING}")
+    save_figure(figure, FOLDER / "theta.png")
 
 
 def draw_degrees() -> None:
@@ -40,9 +57,9 @@ def draw_degrees() -> None:
     x = random.uniform(-2, 2, 40)
     columns = [pa.chunked_array([column]) for column in (x, x**3 - 2 * x + random.normal(0, 0.5, len(x)))]
     table = Table(["x", "y"], columns, np.arange(len(x)))
-    plot_fit(
-        fit_table(table, "y", model=Regressor(7), holdout=0.5, compare_degrees=True), FOLDER / "degrees.png"
-    )
+    figure = fit_table(table, "y", model=Regressor(7), holdout=0.5, compare_degrees=True).plot()
+    figure.suptitle("Least squares on y = x³ − 2x + noise of deviation 0.5: 20 rows fitted, and 20 held out")
+    save_figure(figure, FOLDER / "degrees.png")
 
 
 def draw_own_model() -> None:
@@ -62,11 +79,7 @@ def draw_own_model() -> None:
     save_figure(compare_devices("cpu", model=model, loss=loss, batches=batches).plot(), FOLDER / "drift.png")
 
 
-plot_trace(trace(lr=RACE_LRS, steps=100), FOLDER / "race.png")
-plot_trace(trace(lr=0.019, steps=60, optimizers="gd"), FOLDER / "gd.png")
-plot_trace(trace(lr=0.019, steps=60, optimizers=["gd", "momentum"], momentum=0.65), FOLDER / "momentum.png")
-plot_trace(trace(lr=0.1, steps=80, optimizers=["adagrad", "rmsprop", "adam"]), FOLDER / "adaptive.png")
-plot_sweep(sweep(), FOLDER / "sweep.png")
+draw_the_bowl()
 draw_language_models()
 draw_degrees()
 draw_own_model()

@@ -3,6 +3,7 @@
 import doctest
 import os
 import re
+import shutil
 import subprocess
 import sys
 import types
@@ -40,6 +41,15 @@ def test_examples(page):
 def test_links(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_one_script_draws_every_picture(python):
+    """A copy of it, which draws into this test's folder."""
+    Path("scripts").mkdir()
+    python(shutil.copy(ROOT / "scripts/draw_pictures.py", "scripts"))
+    shown = {name for page in PAGES for name in re.findall(r"pictures/([\w-]+\.png)", page.read_text())}
+    drawn, stored = ({path.name for path in (root / "docs/pictures").iterdir()} for root in (Path(), ROOT))
+    assert drawn == stored == shown
 
 
 def test_the_training_script(python):

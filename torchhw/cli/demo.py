@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # Step sizes at which each optimizer gets near the bottom of the bowl in the race.
 RACE_LRS = {"gd": 0.018, "momentum": 0.003, "adagrad": 0.3, "rmsprop": 0.02, "adam": 0.05}
-_RACE_STEPS = 100
+_RACE_STEPS = 200  # RMSProp's loss dips to 1e-39 near step 110, and is back above 1e-3 by then
 _DRAWN_STEPS = 60  # of each language model: after these its loss lies on its optimum's line
 
 

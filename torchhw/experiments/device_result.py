@@ -79,7 +79,7 @@ class DeviceComparison(ShownAsTable):
         """Draw each device's time for a step, and its drift step by step. Returns the matplotlib Figure."""
         from torchhw.report.drift_plot import drift_figure
 
-        return drift_figure(self.runs)
+        return drift_figure(self.runs, self._table().title)
 
     def _table(self) -> ResultTable:
         steps = len(self.runs[0].losses)

@@ -8,16 +8,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from torchhw.report.figures import BLUE, GREEN, ORANGE, PURPLE, new_figure
+from torchhw.report.figures import BLUE, GREEN, ORANGE, PURPLE, literal, new_figure
 from torchhw.report.protocols import DeviceRunLike
 
 _COLORS = (BLUE, ORANGE, GREEN, PURPLE)
 _ROOM_FOR_NOTES = 1.8  # the axis runs on to this multiple of the longest time
 
 
-def drift_figure(runs: Sequence[DeviceRunLike]) -> Figure:
+def drift_figure(runs: Sequence[DeviceRunLike], title: str) -> Figure:
     """The first run is the CPU's, with which the others are compared."""
     figure = new_figure(11, 4)
+    figure.suptitle(literal(title, 100))
     speed, drift = figure.subplots(1, 2, width_ratios=(1, 1.2))
     colors = [color for _, color in zip(runs, cycle(_COLORS))]
     _draw_speed(speed, runs, colors)

@@ -13,6 +13,7 @@ from matplotlib.patches import Patch
 
 from torchhw.report.figures import literal, new_figure, save_figure, style_of
 from torchhw.report.protocols import MapLike, SweepLike
+from torchhw.report.trace_styles import point_text
 from torchhw.storage.files import PathLike
 
 __all__ = ["plot_sweep", "sweep_figure"]
@@ -79,8 +80,8 @@ def sweep_figure(sweep: SweepLike) -> Figure:
         figure.colorbar(colors, ax=panels, label="steps to converge", shrink=0.8, format="%g")
     _add_legend(figure, sweep)
     figure.suptitle(
-        f"{literal(sweep.surface.title, 40)}: steps until the gradient stays below "
-        f"{sweep.tolerance:g} of its start"
+        f"{literal(sweep.surface.title, 40)} from {point_text(sweep.surface.start)}:\n"
+        f"steps until the gradient stays below {sweep.tolerance:g} of its start"
     )
     return figure
 
@@ -108,10 +109,11 @@ def _mark_best(axes: Axes, result: MapLike) -> None:
     best = result.best
     lr, height = best["lr"], best[result.coefficient or "steps"]
     if lr is None or height is None:
-        axes.set_title(f"{literal(result.label)}: none converged")
+        axes.set_title(f"{literal(result.label)}: none converged", fontsize="medium")
         return
     steps = "1 step" if best["steps"] == 1 else f"{best['steps']} steps"
-    axes.set_title(f"{literal(result.label)}: best lr {lr:.3g}, {steps}")
+    coefficient = f", {result.coefficient} {height:g}" if result.coefficient else ""
+    axes.set_title(f"{literal(result.label)}: best lr {lr:.3g}{coefficient}, {steps}", fontsize="medium")
     axes.plot(lr, height, clip_on=False, **_BEST)
 
 
