@@ -10,6 +10,7 @@ from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from matplotlib.ticker import LogLocator
 
 from torchhw.report.figures import literal, new_figure, save_figure, style_of
 from torchhw.report.protocols import MapLike, SweepLike
@@ -77,7 +78,9 @@ def sweep_figure(sweep: SweepLike) -> Figure:
         _draw_panel(axes, sweep, name, scale)
     if any(result.coefficient for result in sweep.maps.values()):
         colors = ScalarMappable(scale, _SPEEDS)
-        figure.colorbar(colors, ax=panels, label="steps to converge", shrink=0.8, format="%g")
+        bar = figure.colorbar(colors, ax=panels, label="steps to converge", shrink=0.8, format="%g")
+        bar.set_ticks(LogLocator(subs=(1, 2, 5)))
+        bar.minorticks_off()
     _add_legend(figure, sweep)
     figure.suptitle(
         f"{literal(sweep.surface.title, 40)} from {point_text(sweep.surface.start)}:\n"
