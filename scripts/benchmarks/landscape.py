@@ -58,6 +58,7 @@ def reports(folder: Path) -> Iterator[Row]:
     yield versus("logging 1,000 points", our_log, {"SummaryWriter": torchs_log})
     yield versus("picture of a trace", partial(plot_trace, trace(), folder / "t.png"), {}, 3)
     yield versus("animation of a trace", partial(animate_trace, trace(), folder / "t.gif"), {}, 3)
+    yield versus("page of a trace", lambda: trace().page().save(folder / "t.html"), {}, 3)
     yield versus("picture of a sweep", partial(plot_sweep, sweep(), folder / "s.png"), {}, 3)
 
 

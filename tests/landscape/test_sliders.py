@@ -87,6 +87,15 @@ def test_runs_whose_settings_differ_keep_their_own_at_the_start():
     assert settings("2 × traced", "0.3") == [(0.002, 0.3), (0.002, 0.3), (0.008, 0.3), (0.008, 0.3)]
 
 
+def test_the_callback_is_told_of_each_runs_paths():
+    reports = []
+    trace(steps=1, optimizers=["gd", "adam"]).page(callback=reports.append)
+    assert [(each.step, each.total, each.values["paths"]) for each in reports] == [
+        (1, 2, 41),
+        (2, 2, 41 * 12),
+    ]
+
+
 def test_a_coefficient_by_name():
     follow = partial(trace, steps=5, optimizers=Smoothed)
     assert explore(follow()).coefficient.labels == ["none"]

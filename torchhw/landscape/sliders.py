@@ -30,10 +30,10 @@ class _Stops(NamedTuple):
 
 
 _FINE_TO_COARSE = (
-    _Stops(_FACTORS, (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)),
-    _Stops(_FACTORS[::2], (0, 0.3, 0.5, 0.7, 0.9, 0.99)),
-    _Stops(_FACTORS[::5], (0, 0.5, 0.9, 0.99)),
-    _Stops(_FACTORS[10:31:5], (0, 0.5, 0.9)),
+    (_FACTORS, (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)),
+    (_FACTORS[::2], (0, 0.3, 0.5, 0.7, 0.9, 0.99)),
+    (_FACTORS[::5], (0, 0.5, 0.9, 0.99)),
+    (_FACTORS[10:31:5], (0, 0.5, 0.9)),
 )
 
 
@@ -50,7 +50,7 @@ class Sliders:
         if coefficient == "lr" or (coefficient is not None and not self._traced):
             raise InputError(f"coefficient must name a hyperparameter other than lr; got {coefficient!r}")
         # Where the runs' coefficients differ, no one number is the traced position.
-        self._first_coefficient = next(iter(self._traced)) if len(self._traced) == 1 else None
+        self._common_coefficient = next(iter(self._traced)) if len(self._traced) == 1 else None
         self._stops = self._finest_stops()
 
     def explore(self, paths: Mapping[str, RunLike], callback: Callback) -> Exploration:
@@ -68,8 +68,8 @@ class Sliders:
         return Exploration(self._lr_slider(), self._coefficient_slider(), self._steps, list(zip(*by_run)))
 
     def _finest_stops(self) -> _Stops:
-        for usual in _FINE_TO_COARSE:
-            stops = usual._replace(coefficients=self._with_traced(usual.coefficients))
+        for factors, coefficients in _FINE_TO_COARSE:
+            stops = _Stops(factors, self._with_traced(coefficients))
             most_steps = self._most_steps(stops)
             if self._steps <= most_steps:
                 return stops
@@ -77,12 +77,12 @@ class Sliders:
             raise InputError(f"the page's runs would hold more than {MAX_COORDINATES:,} coordinates at once")
         raise InputError(f"a page of these runs holds at most {most_steps:,} steps; got {self._steps:,}")
 
-    def _with_traced(self, coefficients: Sequence[float | None]) -> list[float | None]:
+    def _with_traced(self, coefficients: Sequence[float]) -> list[float | None]:
         if not self._traced:
             return [None]
-        if self._first_coefficient is None:
+        if self._common_coefficient is None:
             return [None, *coefficients]
-        return [*sorted({0.0, *filter(None, coefficients), self._first_coefficient})]
+        return [*sorted({*coefficients, self._common_coefficient})]
 
     def _most_steps(self, stops: _Stops) -> int:
         """That a page with these stops can have; -1 if the function has too many variables for them."""
@@ -105,7 +105,7 @@ class Sliders:
         if not names:
             return Slider("coefficient", ["none"], 0)
         labels = ["as traced" if value is None else f"{value:.12g}" for value in values]
-        return Slider(f"coefficient ({', '.join(names)})", labels, values.index(self._first_coefficient))
+        return Slider(f"coefficient ({', '.join(names)})", labels, values.index(self._common_coefficient))
 
 
 def _settings(run: Retracer, stops: _Stops) -> list[Setting]:
