@@ -92,8 +92,8 @@ class Vocabulary:
         text = unify_line_ends(text).removeprefix(_BYTE_ORDER_MARK).replace("\n" + _BYTE_ORDER_MARK, "\n")
         if self.lowercase:
             text = text.lower()
-        if self.unit == "word":
-            text = unicodedata.normalize("NFC", text)
+        if self.unit == "word":  # by line, as one loose accent makes the whole of a string slow
+            text = "\n".join([unicodedata.normalize("NFC", line) for line in text.split("\n")])
         if self.split_punctuation:
             text = with_punctuation_apart(text)
         return with_paragraphs_joined(text) if self.paragraphs else text

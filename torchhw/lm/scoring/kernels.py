@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from torchhw.lm.blocks import MAX_CONTEXT
-from torchhw.lm.scoring.lookups import context_nodes, fetch, fetch_mark, find_entry, find_pair, total_of
+from torchhw.lm.scoring.lookups import context_nodes, fetch_mark, find_entry, find_pair, total_of
 from torchhw.lm.scoring.tables import Tables
 from torchhw.lm.sparse.search import child_of, last_node, skip_node, token_before, vocab_size
-from torchhw.lm.sparse.sorted_rows import NOT_FOUND, find
+from torchhw.lm.sparse.sorted_rows import NOT_FOUND, fetch, find
 from torchhw.lm.sparse.trie import PAIR_LEVEL, ROOT
 from torchhw.runtime.intrinsics import stack_words, vector_at
 from torchhw.runtime.jit import Whole, helper

@@ -4,45 +4,14 @@ import numpy as np
 
 from torchhw.lm.scoring.tables import Tables
 from torchhw.lm.sparse.search import child_of, last_node, skip_node, token_before, vocab_size
-from torchhw.lm.sparse.sorted_rows import find_between
+from torchhw.lm.sparse.sorted_rows import MARK_BITS, fetch, find_marked
 from torchhw.lm.sparse.trie import ROOT
-from torchhw.runtime.intrinsics import count_ones, prefetch
 from torchhw.runtime.jit import helper
-
-_MARK_BITS = np.uint64(5)  # a mark describes 2⁵ tokens
-_WITHIN_MARK, _HIGH_HALF, _ONE = np.uint64(31), np.uint64(32), np.uint64(1)
-
-
-@helper
-def mark_rows(starts: np.ndarray, values: np.ndarray, size: int, marks: np.ndarray) -> int:
-    most = (np.uint64(size) >> _MARK_BITS) + _ONE
-    for row in range(len(starts) - 1):
-        start, stop = np.uint64(starts[row]), np.uint64(starts[row + 1])
-        position = start
-        for mark in range(min(stop - start, most)):
-            word = position << _HIGH_HALF
-            while position < stop and np.uint64(values[position]) >> _MARK_BITS == mark:
-                word |= _ONE << (np.uint64(values[position]) & _WITHIN_MARK)
-                position += _ONE
-            marks[start + mark] = word
-    return 0
-
-
-@helper
-def find_marked(starts: np.ndarray, values: np.ndarray, marks: np.ndarray, row: int, token: int) -> np.uint64:
-    """`find`, in a row of a last node or a skip node."""
-    start, stop = np.uint64(starts[np.uint64(row)]), np.uint64(starts[np.uint64(row + 1)])
-    place = start + (np.uint64(token) >> _MARK_BITS)
-    if place >= stop:
-        return np.uint64(find_between(values, start, stop, token))
-    mark, bit = marks[place], np.uint64(token) & _WITHIN_MARK
-    position = (mark >> _HIGH_HALF) + count_ones(mark & ((_ONE << bit) - _ONE))
-    return position * (mark >> bit & _ONE)  # type: ignore[no-any-return]
 
 
 @helper
 def find_entry(tables: Tables, node: int, outcome: int) -> np.uint64:
-    """The same as `find_marked`, among entries."""
+    """Among the entries of a last node or a skip node."""
     return find_marked(tables.trie.entry_starts, tables.trie.outcomes, tables.entry_marks, node, outcome)
 
 
@@ -54,14 +23,8 @@ def find_pair(tables: Tables, last: int, before_last: int) -> int:
 
 
 @helper
-def fetch(array: np.ndarray, index: int) -> None:
-    """Start to load an item into the cache. An index out of range does no harm."""
-    prefetch(np.int64(array.ctypes.data) + np.int64(index) * array.itemsize)
-
-
-@helper
 def fetch_mark(starts: np.ndarray, marks: np.ndarray, row: int, token: int) -> None:
-    fetch(marks, starts[np.uint64(row)] + (np.uint64(token) >> _MARK_BITS))
+    fetch(marks, starts[np.uint64(row)] + (np.uint64(token) >> MARK_BITS))
 
 
 @helper

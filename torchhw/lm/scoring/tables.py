@@ -4,10 +4,7 @@ A file stores the tree, the weights and each node's total. New text also has pai
 their cross terms are worked out when they are met: the dot product of two `cross_rows`, which hold the last
 nodes' gains, and the skip nodes' factors less 1.
 
-The rows of the last and skip nodes are long, so *marks* spare a search in them. Mark i of a row describes the
-tokens 32 i to 32 i + 31. Its low half has a bit for each that is in the row, and its high half the position of
-the first. A row has at most as many marks as tokens: the frequent tokens come first, and those are most of what
-is looked up. So marks lie at their row's own positions, in an array beside it.
+The rows of the last and skip nodes are long, so they have the marks of `sparse/sorted_rows.py`.
 """
 
 from typing import NamedTuple
@@ -17,7 +14,7 @@ import numpy as np
 from torchhw.lm.sparse.trie import Trie
 from torchhw.runtime.native import Native
 
-_mark_rows = Native("torchhw.lm.scoring.lookups", "mark_rows")
+_mark_rows = Native("torchhw.lm.sparse.sorted_rows", "mark_rows")
 
 
 class Tables(NamedTuple):

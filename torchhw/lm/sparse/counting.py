@@ -141,4 +141,4 @@ def _children_of(level: _Stretch, below: _Stretch) -> tuple[np.ndarray, np.ndarr
 def _starts(first: int, lengths: list[np.ndarray]) -> np.ndarray:
     """Where rows of these lengths start, and where the last one ends."""
     starts = np.concatenate([np.array([first], Index), *lengths])
-    return np.cumsum(starts, out=starts)
+    return np.cumsum(starts, dtype=Index, out=starts)

@@ -85,7 +85,7 @@ def whole_model(
     def starts(own_starts: np.ndarray, parts: list[slice]) -> np.ndarray:
         lengths = np.diff(own_starts, prepend=Index(0))  # the first start, and then each row's length
         lengths = joined(lengths, 1 + shared_nodes, [slice(part.start + 1, part.stop + 1) for part in parts])
-        return np.cumsum(lengths, out=lengths)
+        return np.cumsum(lengths, dtype=Index, out=lengths)
 
     shared, entries = trie.shared_entries.stop, [trie.entries(nodes) for nodes in levels]
     whole = Trie(

@@ -1,4 +1,10 @@
-"""Kernels on sorted rows: row r is `values[starts[r]:starts[r + 1]]`."""
+"""Kernels on sorted rows: row r is `values[starts[r]:starts[r + 1]]`.
+
+*Marks* spare a search in a long row. Mark i of a row describes the values 32 i to 32 i + 31: its low half has
+a bit for each that is in the row, and its high half the position of the first. A row has at most as many
+marks as values, which is enough for most searches, as frequent tokens have small ids. So marks lie at their
+row's own positions, in an array beside `values`.
+"""
 
 from typing import NamedTuple
 
@@ -6,10 +12,12 @@ import numpy as np
 
 from torchhw.errors import InputError
 from torchhw.lm.sparse.trie import MAX_INDEX, Index
+from torchhw.runtime.intrinsics import count_ones, prefetch
 from torchhw.runtime.jit import Whole, helper, kernel
 
 NOT_FOUND = 0  # position 0 belongs to a row that is never searched
-_SEARCH_COST = 12  # a binary search takes about as long as looking up this many values in a table
+MARK_BITS = np.uint64(5)  # a mark describes 2⁵ values
+_WITHIN_MARK, _HIGH_HALF, _ONE = np.uint64(31), np.uint64(32), np.uint64(1)
 
 
 def starts_of(rows: np.ndarray, row_count: int, first: int = 0) -> np.ndarray:
@@ -17,6 +25,12 @@ def starts_of(rows: np.ndarray, row_count: int, first: int = 0) -> np.ndarray:
     starts = np.full(row_count + 1, first, Index)
     starts[1:] += np.bincount(rows, minlength=row_count).cumsum(dtype=Index)
     return starts
+
+
+@helper
+def fetch(array: np.ndarray, index: Whole) -> None:
+    """Start to load an item into the cache. An index out of range does no harm."""
+    prefetch(np.int64(array.ctypes.data) + np.int64(index) * array.itemsize)
 
 
 @helper
@@ -38,6 +52,33 @@ def find_between(values: np.ndarray, start: Whole, stop: Whole, value: int) -> i
     return np.int64(low) if values[low] == value else NOT_FOUND  # type: ignore[return-value]
 
 
+@helper
+def mark_rows(starts: np.ndarray, values: np.ndarray, size: int, marks: np.ndarray) -> int:
+    most = (np.uint64(size) >> MARK_BITS) + _ONE
+    for row in range(len(starts) - 1):
+        start, stop = np.uint64(starts[row]), np.uint64(starts[row + 1])
+        position = start
+        for mark in range(min(stop - start, most)):
+            word = position << _HIGH_HALF
+            while position < stop and np.uint64(values[position]) >> MARK_BITS == mark:
+                word |= _ONE << (np.uint64(values[position]) & _WITHIN_MARK)
+                position += _ONE
+            marks[start + mark] = word
+    return 0
+
+
+@helper
+def find_marked(starts: np.ndarray, values: np.ndarray, marks: np.ndarray, row: int, token: int) -> np.uint64:
+    """`find`, in a row that has marks."""
+    start, stop = np.uint64(starts[np.uint64(row)]), np.uint64(starts[np.uint64(row + 1)])
+    place = start + (np.uint64(token) >> MARK_BITS)
+    if place >= stop:
+        return np.uint64(find_between(values, start, stop, token))
+    mark, bit = marks[place], np.uint64(token) & _WITHIN_MARK
+    position = (mark >> _HIGH_HALF) + count_ones(mark & ((_ONE << bit) - _ONE))
+    return position * (mark >> bit & _ONE)  # type: ignore[no-any-return]
+
+
 class Overlap(NamedTuple):
     """For pair p and t in `starts[p]:starts[p + 1]`, positions `left[t]` and `right[t]` hold one value."""
 
@@ -49,14 +90,14 @@ class Overlap(NamedTuple):
 def overlap(
     starts: np.ndarray, values: np.ndarray, left: np.ndarray, right: np.ndarray, size: int
 ) -> Overlap:
-    """The values below `size` that rows `left[p]` and `right[p]` share. Fastest with equal lefts adjacent."""
-    left, right = left.astype(np.int64), right.astype(np.int64)
-    most = int(np.minimum(starts[left + 1] - starts[left], starts[right + 1] - starts[right]).sum())
+    """The values below `size` that rows `left[p]` and `right[p]` share."""
+    left, right = left.astype(Index, copy=False), right.astype(Index, copy=False)
+    starts = starts[: max(left.max(initial=0), right.max(initial=0)) + 2]
+    lengths = np.diff(starts)
     # Only the pages that are written take memory, so ask for the worst case and shrink afterwards.
-    room = min(most + 1, MAX_INDEX)
+    room = min(int(np.minimum(lengths[left], lengths[right]).sum()) + 1, MAX_INDEX)
     found = Overlap(np.zeros(len(left) + 1, Index), np.empty(room, Index), np.empty(room, Index))
-    position_of = np.zeros(size, Index)
-    terms = _intersect(starts, values, left, right, position_of, found)
+    terms = _intersect(starts, values, size, left, right, np.empty(starts[-1], np.uint64), found)
     if terms < 0:
         raise InputError(f"the text has more than {MAX_INDEX:,} terms that join two tokens of context")
     found.left.resize(terms, refcheck=False)
@@ -68,35 +109,30 @@ def overlap(
 def _intersect(
     starts: np.ndarray,
     values: np.ndarray,
+    size: int,
     lefts: np.ndarray,
     rights: np.ndarray,
-    position_of: np.ndarray,
+    marks: np.ndarray,
     found: Overlap,
 ) -> int:
-    """Fill `found`, and return its number of terms, or -1 if they are too many.
-
-    `position_of` holds each value's position in the left row. Stale positions lie outside that row.
-    """
-    term_starts, left_terms, right_terms = found
-    terms = 0
+    """Fill `found`, and return its number of terms, or -1 if they are too many."""
+    mark_rows(starts, values, size, marks)
+    terms = np.uint64(0)
     for pair in range(len(lefts)):
         left, right = lefts[pair], rights[pair]
-        low, high = starts[left], starts[left + 1]
-        if terms + high - low >= MAX_INDEX:
+        left_length, right_length = starts[left + 1] - starts[left], starts[right + 1] - starts[right]
+        if terms + min(left_length, right_length) >= MAX_INDEX:
             return -1
-        if pair == 0 or left != lefts[pair - 1]:
-            for position in range(low, high):
-                position_of[values[position]] = position
-        # Each loop writes a term whether or not it matches, and keeps it only if it does.
-        if starts[right + 1] - starts[right] < _SEARCH_COST * (high - low):
-            for position in range(starts[right], starts[right + 1]):
-                match = position_of[values[position]]
-                left_terms[np.uint64(terms)], right_terms[np.uint64(terms)] = match, position
-                terms += (match >= low) & (match < high)
+        # The shorter row is walked. Each of its values gets a term, which is kept only if it matches.
+        if left_length < right_length:
+            for position in range(starts[left], starts[left + 1]):
+                match = find_marked(starts, values, marks, right, values[position])
+                found.left[terms], found.right[terms] = position, match
+                terms += np.uint64(match != NOT_FOUND)
         else:
-            for position in range(low, high):
-                match = find(starts, values, right, values[position])
-                left_terms[terms], right_terms[terms] = position, match
-                terms += match != NOT_FOUND
-        term_starts[pair + 1] = terms
-    return terms
+            for position in range(starts[right], starts[right + 1]):
+                match = find_marked(starts, values, marks, left, values[position])
+                found.left[terms], found.right[terms] = match, position
+                terms += np.uint64(match != NOT_FOUND)
+        found.starts[pair + 1] = terms
+    return np.int64(terms)  # type: ignore[return-value]
