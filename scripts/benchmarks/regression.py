@@ -1,18 +1,21 @@
-"""Descent, least squares and polynomial features beside scikit-learn."""
+"""Descent, least squares and polynomial features beside scikit-learn and statsmodels."""
 
 import warnings
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
+import pandas as pd
+import statsmodels.formula.api as smf
 from sklearn.linear_model import LinearRegression, SGDRegressor
 from sklearn.preprocessing import PolynomialFeatures
 from timing import Row, print_table, versus
 
-from torchhw.regression import least_squares, mbgd, polynomial_features
+from torchhw.regression import Regressor, least_squares, mbgd, polynomial_features
 
 SHAPES = [(20_000, 8), (200_000, 50), (1_000_000, 20), (200_000, 200)]
 EXPANSIONS = [(20_000, 8, 2), (20_000, 8, 3), (200_000, 20, 2), (20_000, 20, 3), (1_000_000, 5, 3)]
+FRAMES = [(1_000_000, 3, 5), (1_000_000, 10, 20)]  # rows, numeric inputs, levels
 
 
 def problem(rows: int, inputs: int) -> tuple[np.ndarray, np.ndarray]:
@@ -42,6 +45,28 @@ def closed_form() -> Iterator[Row]:
         )
 
 
+def coefficient_tables() -> Iterator[Row]:
+    for rows, inputs, levels in FRAMES:
+        X, y = problem(rows, inputs)
+        codes = np.random.default_rng(1).integers(levels, size=rows)
+        frame = pd.DataFrame(X, columns=[f"x{place}" for place in range(inputs)])
+        frame["group"] = np.array([f"level {code:02}" for code in range(levels)])[codes]
+        ours, theirs = (partial(fit, frame.assign(y=y + codes)) for fit in (our_errors, their_errors))
+        row = versus(f"{rows:,} × {inputs}, and {levels} levels", ours, {"statsmodels": theirs}, rounds=3)
+        difference = abs(np.sort(ours()[0]) / np.sort(theirs()[0]) - 1).max()  # it puts categories first
+        yield row._replace(note=f"standard errors differ by {difference:.0e}")
+
+
+def our_errors(frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    model = Regressor().fit(frame.drop(columns="y"), frame["y"])
+    return model.standard_errors_, model.p_values_
+
+
+def their_errors(frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    fit = smf.ols("y ~ " + " + ".join(frame.columns.drop("y")), frame).fit()
+    return fit.bse.to_numpy(), fit.pvalues.to_numpy()
+
+
 def features() -> Iterator[Row]:
     for rows, inputs, degree in EXPANSIONS:
         X = problem(rows, inputs)[0]
@@ -53,6 +78,7 @@ def main() -> None:
     with warnings.catch_warnings(action="ignore"):  # scikit-learn's, that five epochs are few
         print_table("Five epochs of `mbgd` at batch size 32", descent(), mean=True)
     print_table("Least squares", closed_form(), mean=True)
+    print_table("Standard errors, with a column of text", coefficient_tables(), mean=True)
     print_table("Polynomial features", features(), mean=True)
 
 

@@ -1,8 +1,11 @@
 from types import SimpleNamespace as Plain
 
 import numpy as np
+import pandas as pd
 import pytest
 
+from torchhw.regression import Batch, Regressor
+from torchhw.regression.batches import joined
 from torchhw.report.fit_plot import fit_figure
 
 
@@ -17,7 +20,7 @@ def fit_of(inputs, held_out=None, degrees=()):
 
     names = ["a", "b"][: len(inputs[0])]
     model = Plain(
-        degree=1, loss="squared", n_features_in_=len(names), feature_names_in_=names, predict=predict
+        degree_=1, loss="squared", feature_names_in_=names, levels_={}, dates_=[], predict_codes=predict
     )
     return Plain(
         model=model,
@@ -59,3 +62,30 @@ def test_many_rows_are_sampled_and_the_legend_says_so():
     curve, _ = fit_figure(fit_of(np.arange(4000.0)[:, None])).axes
     (group,) = curve.collections
     assert (len(group.get_offsets()), group.get_label()) == (3000, "training (3,000 of 4,000)")
+
+
+def first_panel(X, y):
+    rows = joined([Batch.of(pd.DataFrame(X), y)])
+    training = Plain(inputs=rows.inputs.values, targets=rows.targets)
+    fit = Plain(
+        model=Regressor().fit_batches([rows]), target="y", training=training, held_out=None, degrees=[]
+    )
+    return fit_figure(fit).axes[0]
+
+
+def test_a_category_alone_has_a_mark_at_each_levels_mean():
+    axes = first_panel({"g": ["b", "a", "b", "a"]}, [5, 1, 7, 3])
+    assert [tick.get_text() for tick in axes.get_xticklabels()] == ["a", "b"]
+    assert [mark[0, 1] for mark in axes.collections[-1].get_segments()] == pytest.approx([2, 6])
+
+
+def test_a_category_beside_a_number_has_a_curve_for_each_level():
+    axes = first_panel({"g": ["b", "_a", "b", "_a"], "x": [2, 0, 3, 1]}, [12, 0, 13, 1])
+    assert [text.get_text() for text in axes.get_legend().get_texts()] == ["_a", "b"]
+    ends = [line.get_xydata()[[0, -1]] for line in axes.lines]
+    np.testing.assert_allclose(ends, [[[0, 0], [1, 1]], [[2, 12], [3, 13]]], atol=1e-12)
+
+
+def test_a_date_is_labelled_as_one():
+    axes = first_panel({"day": pd.to_datetime(["2001-01-01", "2003-01-01", "2006-01-01"])}, [1, 2, 4])
+    assert "2003" in [tick.get_text() for tick in axes.get_xticklabels()]

@@ -7,14 +7,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from torchhw.regression.batches import Batch as Batch
     from torchhw.regression.closed_form.solve import least_squares as least_squares
+    from torchhw.regression.degree_choice import DegreeScore as DegreeScore
     from torchhw.regression.descent.result import Fit as Fit
     from torchhw.regression.descent.textbook import bgd as bgd
     from torchhw.regression.descent.textbook import mbgd as mbgd
     from torchhw.regression.estimator import Regressor as Regressor
+    from torchhw.regression.fit_warning import FitWarning as FitWarning
     from torchhw.regression.model import RegressionModel as RegressionModel
     from torchhw.regression.polynomials.features import polynomial_features as polynomial_features
     from torchhw.regression.polynomials.terms import term_names as term_names
+    from torchhw.regression.summary import Summary as Summary
     from torchhw.regression.table_fit import DegreeLoss as DegreeLoss
     from torchhw.regression.table_fit import Rows as Rows
     from torchhw.regression.table_fit import TableFit as TableFit
@@ -29,6 +33,10 @@ _HOMES = {
     "bgd": "regression.descent.textbook",
     "mbgd": "regression.descent.textbook",
     "Regressor": "regression.estimator",
+    "Batch": "regression.batches",
+    "DegreeScore": "regression.degree_choice",
+    "FitWarning": "regression.fit_warning",
+    "Summary": "regression.summary",
     "least_squares": "regression.closed_form.solve",
     "polynomial_features": "regression.polynomials.features",
     "RegressionModel": "regression.model",

@@ -1,18 +1,27 @@
 """Tensors, arrays and data frames as checked numpy arrays, and back."""
 
 import sys
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from torchhw.errors import InputError
 
-_COMPLEX_AND_TIME_KINDS = "cmM"  # of dtypes that numpy would turn into floats, losing their meaning
+_TIME_KINDS = "mM"  # of dtypes that numpy would turn into floats, losing their meaning
+
+
+class NotNumbersError(InputError, TypeError):
+    """Data of the wrong type. scikit-learn expects a TypeError for it."""
 
 
 def is_tensor(data: Any) -> bool:
     """Without importing torch: a program that has a tensor has done that."""
     return "torch" in sys.modules and isinstance(data, sys.modules["torch"].Tensor)
+
+
+def wants_gradient(data: Any) -> bool:
+    return is_tensor(data) and data.requires_grad and sys.modules["torch"].is_grad_enabled()
 
 
 def device_of(data: Any) -> Any:
@@ -28,34 +37,86 @@ def as_array(data: Any, name: str, keep_float32: bool = False) -> np.ndarray:
     try:
         if hasattr(data, "toarray"):
             raise TypeError("it is a sparse matrix; pass its .toarray()")
-        array = np.asarray(data)
-        if array.dtype.kind in _COMPLEX_AND_TIME_KINDS:
+        array = unmasked(data)
+        if array.dtype.kind == "c":
+            raise TypeError("Complex data not supported")
+        if array.dtype.kind in _TIME_KINDS:
             raise TypeError(f"it holds {array.dtype}")
         if array.dtype == object and hasattr(data, "isna"):  # pandas' NA does not convert by itself
             array = np.where(data.isna(), np.nan, array)
         return array if keep_float32 and array.dtype == np.float32 else array.astype(np.float64, copy=False)
     except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must hold real numbers: {error}") from error
+        raise NotNumbersError(f"{name} must hold real numbers: {error}") from error
+
+
+def unmasked(data: Any) -> np.ndarray:
+    """`data` as an array, with NaN for what a mask hides. `np.asarray` would bring the hidden values back."""
+    parts = data if isinstance(data, (list, tuple)) else [data]
+    masks = sys.modules.get("numpy.ma")  # a program that has a masked array has loaded it
+    if masks and any(issubclass(kind, masks.MaskedArray) for kind in set(map(type, parts))):
+        masked = masks.stack(parts) if parts is data else data
+        kept = masked.data if masked.dtype.kind in "biufc" else masked.data.astype(object)
+        return np.where(masks.getmaskarray(masked), np.nan, kept)
+    return np.asarray(data)
+
+
+def as_matrix(inputs: Any) -> Any:
+    """An array or a tensor as (rows, inputs). A vector is one input."""
+    if inputs.ndim not in (1, 2):
+        raise InputError(f"X must have shape (rows, inputs); got {tuple(inputs.shape)}")
+    return inputs[:, None] if inputs.ndim == 1 else inputs
 
 
 def as_inputs(X: Any, keep_float32: bool = False) -> np.ndarray:
-    """X as (rows, inputs). A vector is one input."""
-    inputs = as_array(X, "X", keep_float32)
-    if inputs.ndim not in (1, 2):
-        raise InputError(f"X must have shape (rows, inputs); got {inputs.shape}")
-    return inputs[:, None] if inputs.ndim == 1 else inputs
+    """X as (rows, inputs)."""
+    inputs: np.ndarray = as_matrix(as_array(X, "X", keep_float32))
+    return inputs
+
+
+def as_vector(data: Any, name: str, rows: int) -> np.ndarray:
+    """One number for each row, from a vector or a column."""
+    if data is None:
+        raise InputError(f"this requires {name} to be passed, but the target {name} is None")
+    vector = as_array(data, name)
+    if vector.shape not in ((rows,), (rows, 1)):
+        raise InputError(f"{name} must have one value for each of X's {rows} rows; got shape {vector.shape}")
+    return np.ascontiguousarray(vector.reshape(-1))
 
 
 def as_examples(X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
     """X as (rows, inputs), and y as (rows,)."""
-    inputs, targets = as_inputs(X), as_array(y, "y")
-    if targets.shape not in ((len(inputs),), (len(inputs), 1)):
-        raise InputError(
-            f"y must have one value for each of X's {len(inputs)} rows; got shape {targets.shape}"
-        )
+    inputs = as_inputs(X)
+    targets = as_vector(y, "y", len(inputs))
+    require_in_step(X=X, y=y)
     if not len(inputs):
         raise InputError("there are no rows to fit")
-    return inputs, np.ascontiguousarray(targets.reshape(-1))
+    return inputs, targets
+
+
+def as_row_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    weights = as_vector(sample_weight, "sample_weight", rows)
+    require_row_weights(weights)
+    return weights
+
+
+def require_row_weights(weights: np.ndarray) -> None:
+    if not np.isfinite(weights).all():
+        require_finite(sample_weight=weights)
+    if (weights < 0).any():
+        raise InputError(f"a row's weight cannot be negative; got {weights.min():g}")
+
+
+def require_in_step(**data: Any) -> None:
+    """Rows are paired by position. pandas indexes with the same labels in another order show a mistake."""
+    indexes = {name: each.index for name, each in data.items() if hasattr(each, "iloc")}
+    for (name, index), (other_name, other) in combinations(indexes.items(), 2):
+        if not index.equals(other) and set(index) == set(other):
+            raise InputError(
+                f"the indexes of {name} and {other_name} hold the same labels in another order. To pair rows "
+                f"by label pass {other_name}.loc[{name}.index], and by position {other_name}.to_numpy()"
+            )
 
 
 def require_finite(**arrays: np.ndarray) -> None:

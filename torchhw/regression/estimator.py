@@ -1,50 +1,30 @@
-"""`Regressor`: a polynomial fit to raw data, with scikit-learn's conventions."""
+"""`Regressor`: its settings and how to fit it. `predictor.py` has what it can do once fitted."""
 
-import inspect
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, fields
+from typing import Any, Self
 
-import numpy as np
-
-from torchhw.errors import InputError, require_choice, require_count
-from torchhw.progress import Callback, Progress, silent
-from torchhw.regression.array_inputs import (
-    as_examples,
-    as_inputs,
-    column_names,
-    in_column_order,
-    like,
-    require_finite,
-)
-from torchhw.regression.closed_form.solve import Solution, solve
-from torchhw.regression.losses import Loss
-from torchhw.regression.polynomials.fitted import Polynomial
-from torchhw.regression.polynomials.terms import term_names
-from torchhw.runtime.device_choice import resolve_device
-from torchhw.runtime.ranks import Ranks
+from torchhw.errors import InputError
+from torchhw.progress import Callback, silent
+from torchhw.regression.batches import Batch
+from torchhw.regression.fit_warning import warn
+from torchhw.regression.fitted import Fitted
+from torchhw.regression.fitting import fit_rows, fit_stream
+from torchhw.regression.predictor import Predictor
+from torchhw.regression.scikit_learn import Conventions, warn_of_a_column
+from torchhw.regression.settings import Settings
 from torchhw.storage.files import PathLike
-from torchhw.storage.model_file import open_model, write_model
-
-if TYPE_CHECKING:
-    from torchhw.regression.descent.result import Fit
-
-METHODS = ("auto", "exact", "bgd", "mbgd")
-_SAVED_RESULTS = ("method_", "loss_", "best_loss_", "converged_", "gradient_norm_", "n_iter_", "dependent_")
-_PERFECT_FIT = 1e-12  # residuals below this share of a constant target are rounding
 
 
-class NotFittedError(InputError, AttributeError):
-    """A `Regressor` was used before `fit`."""
-
-
-class Regressor:
+class Regressor(Predictor, Conventions):
     """A polynomial fit to raw data, which needs no scaling or tuning and follows scikit-learn's conventions.
 
     With φ(x) the monomials of x up to `degree`, it minimises the mean of (φ(x)ᵀw - y)², or of its fourth
     power. It works in rescaled coordinates, picks its own step size, and answers in the data's units.
+    A data frame's text, booleans and categories become indicators, and its dates days since 1970-01-01.
 
     Args:
-        degree: The polynomial's highest total power.
+        degree: The polynomial's highest total power, or "auto" to choose it by cross-validation.
         method: "exact" is the closed form, "bgd" batch descent and "mbgd" mini-batch descent.
             "auto" is the closed form where there is one, and otherwise batch descent.
         loss: "squared" or "quartic".
@@ -54,23 +34,45 @@ class Regressor:
         epochs: The most epochs of descent. By default it runs until it converges, or for 100 if given `lr`.
         decay: With `lr`, epoch t = 1, 2, … has the step size `lr * exp(-decay * t)`.
         batch_size: The rows in a batch of "mbgd". With no more rows than this, it is batch descent.
-        seed: Fixes the shuffles. None draws them afresh.
+        seed: Fixes the shuffles and the folds. None draws them afresh.
         device: Where the epochs of descent run. All else is done on the CPU.
         distributed: Whether to divide the rows among the ranks of torch's default process group.
+        ridge: λ, which adds λ Σ w² to the mean loss: over the weights on the terms of standardised inputs,
+            the intercept aside.
+        categorical: More columns to take as categories, by name or by place from 0.
+        folds: How many folds to cross-validate each degree on. By default 5 for "auto", and otherwise none.
+        max_degree: The highest degree that "auto" tries. By default 10, or less if there are many inputs.
 
     Attributes:
         intercept_: The constant term's weight.
         coef_: The other terms' weights.
-        terms_: The names of all the terms, "1" first.
+        terms_: The names of all the terms, "1" first. An indicator is called `column=level`.
+        standard_errors_: Each weight's, in the order of `terms_`, or None where they are not defined.
+        p_values_: Each weight's, likewise.
+        no_uncertainty_: Why those are None, if they are.
         dependent_: Each term that was left out as redundant, and the terms that it is made of.
-        loss_: The mean loss on the training rows.
-        best_loss_: The closed form's loss, or None where there is no closed form.
+        degree_: The degree that was fitted.
+        degrees_: A `DegreeScore` for it, and for each degree that it was compared with.
+        loss_: The mean loss on the training rows, without the penalty.
+        penalty_: What ridge adds to it.
+        best_loss_: The closed form's `loss_`, or None where there is no closed form.
+        r2_: `score` on the training rows.
+        adjusted_r2_: 1 - (1 - R²)(n - 1) / (n - p), or None where there are no standard errors.
+        target_deviation_: The standard deviation of the training rows' targets.
         method_: The method that was used: never "auto".
         converged_: Whether a Newton step would lower the loss by less than 0.001% of it.
-        gradient_norm_: The length of the last gradient, in the rescaled coordinates.
+        gradient_norm_: The length of the gradient of the loss and penalty, by `intercept_` and `coef_`.
         n_iter_: How many epochs ran.
+        warnings_: The message of each `FitWarning` that the fit gave.
+        n_rows_: How many rows were fitted. Those of weight 0 do not count.
+        n_held_out_: How many were only scored.
         n_features_in_: The number of inputs.
         feature_names_in_: The inputs' names, if they had any.
+        levels_: Each category's levels, the base first.
+        dates_: The inputs that are dates.
+        schema_: The inputs' names, levels and dates, by place.
+        target_name_: y's name, if it had one. It may be set, and is saved.
+        table_width_: How many columns the training table had, if it had no header. Likewise.
 
     Example:
         >>> from torchhw.regression import Regressor
@@ -81,7 +83,7 @@ class Regressor:
 
     def __init__(
         self,
-        degree: int = 1,
+        degree: int | str = 1,
         method: str = "auto",
         loss: str = "squared",
         link: str = "identity",
@@ -93,19 +95,33 @@ class Regressor:
         seed: int | None = 0,
         device: str = "cpu",
         distributed: bool = False,
+        ridge: float = 0.0,
+        categorical: Sequence[str | int] = (),
+        folds: int | None = None,
+        max_degree: int | None = None,
     ) -> None:
-        self.degree, self.method, self.loss, self.link = degree, method, loss, link
+        self.degree: Any = degree
+        self.method, self.loss, self.link = method, loss, link
         self.fit_intercept, self.lr, self.epochs, self.decay = fit_intercept, lr, epochs, decay
         self.batch_size, self.seed, self.device, self.distributed = batch_size, seed, device, distributed
+        self.ridge, self.categorical, self.folds, self.max_degree = ridge, categorical, folds, max_degree
 
-    def fit(self, X: Any, y: Any, names: Sequence[str] | None = None, callback: Callback = silent) -> Self:
-        """Fit the weights.
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        names: Sequence[str] | None = None,
+        callback: Callback = silent,
+        sample_weight: Any = None,
+    ) -> Self:
+        """Fit the weights. It gives a `FitWarning` if descent does not converge, or rows are too few.
 
         Args:
-            X: The inputs, of shape (rows, inputs): a list, array, tensor or data frame, or one vector.
+            X: The inputs, of shape (rows, inputs): a list, array, tensor, data frame, or one vector.
             y: The targets, one for each row.
             names: The names of X's columns. By default a data frame's own.
-            callback: Is given a `Progress` with the loss at the start and after each epoch.
+            callback: Is given a `Progress` with the loss and penalty at the start and after each epoch.
+            sample_weight: Each row's weight c, which makes the mean loss Σ c r² / Σ c.
 
         Returns:
             This model.
@@ -119,180 +135,55 @@ class Regressor:
             >>> Regressor().fit([[1, 2], [2, 4], [4, 8]], [3, 5, 9], names=["a", "twice"]).dependent_
             {'twice': ['a']}
         """
-        self._check_settings()
-        inputs, targets = as_examples(X, y)
-        names = column_names(X) if names is None else list(names)
-        if names is not None and len(names) != inputs.shape[1]:
-            raise InputError(f"there are {len(names)} names for {inputs.shape[1]} columns")
-        method = self._choose_method()
-        # Descent needs the closed form too: it tells the redundant terms, and makes the others orthonormal.
-        exact = solve(inputs, targets, self.degree, self.fit_intercept, Ranks.of(self.distributed))
-        if not exact.kept:
-            raise InputError("there is nothing to fit: no intercept, and no input other than zeros")
-
-        if method == "exact":
-            callback(Progress("exact", 0, 0, {"loss": exact.loss}, exact.loss))
-            self._adopt(Polynomial(exact.basis, exact.weights), names)
-            self.loss_, self.converged_, self.gradient_norm_, self.n_iter_ = exact.loss, True, 0.0, 0
-        else:
-            fit = self._fit_by_descent(inputs, targets, exact, method, callback)
-            self._adopt(Polynomial(exact.basis, fit.weights), names)
-            self.loss_, self.converged_, self.gradient_norm_ = fit.loss, fit.converged, fit.gradient_norm
-            self.n_iter_ = len(fit.losses) - 1
-        self.method_ = method
-        self.best_loss_ = exact.loss if self._loss().is_least_squares else None
-        self.dependent_ = {
-            self.terms_[term]: [self.terms_[part] for part in parts if part != 0]  # 0 is the constant
-            for term, parts in exact.dependent.items()
-        }
+        settings = self._settings()
+        rows = Batch.of(X, y, sample_weight, names, settings.categorical)
+        if not rows.inputs.schema.width and settings.degree != 0:
+            raise InputError(f"X has 0 feature(s) (shape=({len(rows)}, 0)) while a minimum of 1 is required.")
+        if len(rows) and rows.weights is not None and not rows.weights.any():
+            raise InputError("sample_weight is zero for every row")
+        warn_of_a_column(y)
+        self._conclude(fit_rows(rows, settings, False, callback))
+        name = getattr(y, "name", None)
+        self.target_name_ = name if isinstance(name, str) and name else None
         return self
 
-    def _check_settings(self) -> None:
-        require_choice("method", self.method, METHODS)
-        Loss.named(self.loss, self.link)
-        require_count("batch_size", self.batch_size)
-        if self.epochs is not None:
-            require_count("epochs", self.epochs, 0)
-        if self.decay and self.lr is None:
-            raise InputError("decay needs a step size to decay: give lr too")
-        if self.device != "cpu":  # any other name needs torch, which is slow to import
-            resolve_device(self.device)
+    def fit_batches(
+        self, batches: Iterable[Batch], compare_degrees: bool = False, callback: Callback = silent
+    ) -> Self:
+        """`fit` for rows that come a batch at a time.
 
-    def _loss(self) -> Loss:
-        return Loss.named(self.loss, self.link)
+        The closed form takes one pass, in memory that does not grow with the rows. Descent keeps them all.
+        With `distributed`, each rank gives only its own batches.
 
-    def _choose_method(self) -> str:
-        has_closed_form = self._loss().is_least_squares
-        if self.method == "auto":
-            return "exact" if has_closed_form else "bgd"
-        if self.method == "exact" and not has_closed_form:
+        Args:
+            batches: The rows. Any batch may bring new levels.
+            compare_degrees: Whether to put each lower degree's losses in `degrees_` too.
+            callback: As for `fit`.
+
+        Returns:
+            This model.
+
+        Example:
+            >>> from torchhw.regression import Batch, Regressor
+            >>> batches = (Batch.of([x, x + 1], [2 * x, 2 * x + 2]) for x in (0, 10, 20))
+            >>> Regressor().fit_batches(batches).coef_.round(6)
+            array([2.])
+        """
+        settings = self._settings()
+        if settings.categorical:
             raise InputError(
-                "only the squared loss with the identity link has a closed form; use method auto"
+                "each batch says itself which columns are categories: give categorical to Batch.of"
             )
-        return self.method
+        self._conclude(fit_stream(batches, settings, compare_degrees, callback))
+        return self
 
-    def _fit_by_descent(
-        self, inputs: np.ndarray, targets: np.ndarray, exact: Solution, method: str, callback: Callback
-    ) -> "Fit":
-        # These load torch and numba, which the closed form does without.
-        from torchhw.regression.descent.batching import Batching
-        from torchhw.regression.descent.loop import Descent
-        from torchhw.regression.descent.preconditioned import Settings, fit_preconditioned
+    def _settings(self) -> Settings:
+        return Settings.of({each.name: getattr(self, each.name) for each in fields(Settings)})
 
-        ranks = Ranks.of(self.distributed)
-        size = min(self.batch_size, len(inputs)) if method == "mbgd" else None
-        batching = Batching.of(len(inputs), size, drop_last=True, random=ranks.generator(self.seed))
-        descent = Descent(batching, resolve_device(self.device), ranks)
-        settings = Settings(self._loss(), self.fit_intercept, self.lr, self.epochs, self.decay)
-        return fit_preconditioned(inputs, targets, exact, settings, descent, callback)
-
-    def _adopt(self, polynomial: Polynomial, names: list[str] | None) -> None:
-        self._polynomial, self._fitted_loss = polynomial, self._loss()
-        raw = polynomial.basis.raw_weights(polynomial.weights)
-        self.intercept_, self.coef_ = float(raw[0]), raw[1:]
-        self.n_features_in_ = len(polynomial.basis.centres)
-        self.terms_ = term_names(names or self.n_features_in_, polynomial.basis.degree)
-        vars(self).pop("feature_names_in_", None)
-        if names is not None:
-            self.feature_names_in_ = np.array(names, dtype=object)
-
-    @property
-    def coefficients_(self) -> dict[str, float]:
-        """Each term's weight by its name, in the order of `terms_`."""
-        return dict(zip(self.terms_, [self.intercept_, *self.coef_.tolist()]))
-
-    def predict(self, X: Any) -> Any:
-        """Predict each row.
-
-        Args:
-            X: The inputs, as for `fit`. A data frame's columns are matched by name.
-
-        Returns:
-            The predictions, of shape (rows,). If X is a tensor, a tensor on its device.
-
-        Example:
-            >>> from torchhw.regression import Regressor
-            >>> Regressor().fit([1, 2, 3], [3, 5, 7]).predict([10, 20]).round(6)
-            array([21., 41.])
-        """
-        return like(X, self._predict_array(X))
-
-    def _predict_array(self, X: Any) -> np.ndarray:
-        self._require_fitted()
-        if hasattr(self, "feature_names_in_"):
-            X = in_column_order(X, list(self.feature_names_in_))
-        inputs = as_inputs(X)
-        if inputs.shape[1] != self.n_features_in_:
-            raise InputError(f"X has {inputs.shape[1]} features, but the fit had {self.n_features_in_}")
-        with np.errstate(all="ignore"):
-            linear = self._polynomial.values(inputs)
-            if not np.isfinite(linear).all():
-                require_finite(X=inputs)
-            return np.asarray(self._fitted_loss.predict(linear))
-
-    def _residuals_and_targets(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
-        predictions, targets = as_examples(self._predict_array(X), y)
-        require_finite(y=targets)
-        return predictions[:, 0] - targets, targets
-
-    def mean_loss(self, X: Any, y: Any) -> float:
-        """The mean of `(prediction - y)²`, or for the quartic loss of its fourth power.
-
-        Args:
-            X: The inputs, as for `predict`.
-            y: The targets, one for each row.
-        """
-        residuals, _ = self._residuals_and_targets(X, y)
-        with np.errstate(over="ignore"):
-            return float(np.mean(residuals ** self._loss().power))
-
-    def score(self, X: Any, y: Any) -> float:
-        """R² = 1 - Σ (prediction - y)² / Σ (y - mean y)², whatever the loss.
-
-        Args:
-            X: The inputs, as for `predict`.
-            y: The targets, one for each row.
-
-        Returns:
-            At most 1. For a constant y it is 1 if the fit is perfect, and otherwise 0.
-
-        Example:
-            >>> from torchhw.regression import Regressor
-            >>> X, y = [1, 2, 3, 4], [1, 3, 2, 4]
-            >>> round(Regressor().fit(X, y).score(X, y), 6)
-            0.64
-        """
-        residuals, targets = self._residuals_and_targets(X, y)
-        spread = np.ptp(targets)  # in units of this, the targets' squares cannot overflow
-        if not spread:
-            return float(abs(residuals).max() <= _PERFECT_FIT * abs(targets[0]))
-        with np.errstate(over="ignore"):
-            return float(1 - np.mean((residuals / spread) ** 2) / np.var(targets / spread))
-
-    def _require_fitted(self) -> None:
-        if not hasattr(self, "coef_"):
-            raise NotFittedError("this Regressor is not fitted yet: call fit first")
-
-    def save(self, path: PathLike) -> None:
-        """Write the fitted model as a safetensors file, which holds no code.
-
-        Args:
-            path: The file to write. One that is there is replaced only once the new one is whole.
-
-        Example:
-            >>> from torchhw.regression import Regressor
-            >>> Regressor().fit([1, 2, 3], [3, 5, 7]).save("line.safetensors")
-            >>> Regressor.load("line.safetensors").predict([10]).round(6)
-            array([21.])
-        """
-        self._require_fitted()
-        params = self.get_params() | {"device": "cpu", "distributed": False}
-        settings = {
-            "params": {name: x.item() if isinstance(x, np.generic) else x for name, x in params.items()},
-            "results": {name: getattr(self, name) for name in _SAVED_RESULTS},
-            "inputs": list(self.feature_names_in_) if hasattr(self, "feature_names_in_") else None,
-        }
-        write_model(path, "regression", settings, self._polynomial.to_arrays())
+    def _conclude(self, fitted: Fitted) -> None:
+        self._adopt(fitted)
+        for message in self.warnings_:
+            warn(message)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
@@ -304,38 +195,7 @@ class Regressor:
         Raises:
             InputError: If the file is damaged, or holds something else.
         """
-        with open_model(path, "regression") as (_, settings, arrays):
-            model = cls(**settings["params"])
-            model._check_settings()
-            model._adopt(Polynomial.from_arrays(arrays, model.degree), settings["inputs"])
-            vars(model).update({name: settings["results"][name] for name in _SAVED_RESULTS})
+        fitted = Fitted.load(path)
+        model = cls(**asdict(fitted.settings))
+        model._adopt(fitted)
         return model
-
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The constructor's arguments, by name.
-
-        Args:
-            deep: scikit-learn passes it. It changes nothing, as this model holds no other.
-        """
-        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
-
-    def set_params(self, **params: Any) -> Self:
-        """Change some of the constructor's arguments for the next `fit`, and return this model.
-
-        Args:
-            **params: The new values, by name.
-        """
-        for name, value in params.items():
-            require_choice("a parameter's name", name, self.get_params())
-            setattr(self, name, value)
-        return self
-
-    def __repr__(self) -> str:
-        defaults = inspect.signature(type(self)).parameters
-        changed = (f"{name}={x!r}" for name, x in self.get_params().items() if x != defaults[name].default)
-        return f"{type(self).__name__}({', '.join(changed)})"
-
-    def __sklearn_tags__(self) -> Any:
-        from sklearn.utils import RegressorTags, Tags, TargetTags  # only scikit-learn calls this
-
-        return Tags("regressor", TargetTags(required=True), regressor_tags=RegressorTags())

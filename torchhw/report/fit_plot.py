@@ -1,14 +1,17 @@
 """The picture of a regression: the fit, its residuals, and the loss by degree."""
 
-from typing import Any, NamedTuple
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from torchhw.report.figures import BLUE, ORANGE, literal, new_figure, save_figure
-from torchhw.report.protocols import RowsLike, TableFitLike
+from torchhw.report.protocols import RegressorLike, RowsLike, TableFitLike
 from torchhw.storage.files import PathLike
 
 __all__ = ["fit_figure", "plot_fit"]
@@ -16,8 +19,28 @@ __all__ = ["fit_figure", "plot_fit"]
 _MOST_POINTS = 3000  # of each group: more would only hide one another
 _FEW_ROWS = 200  # fewer than this get larger markers
 _LINE_POINTS = 200
+_MOST_CURVES = 8  # more levels than this cannot be told apart by colour
+_MOST_TICKS = 20
+_JITTER = 0.25  # how far a level's points are spread to either side
 _TRAINING: dict[str, Any] = {"label": "training", "color": BLUE, "marker": "o"}
 _HELD_OUT: dict[str, Any] = {"label": "held out", "color": ORANGE, "marker": "^"}
+
+
+class _Model(RegressorLike, Protocol):
+    @property
+    def degree_(self) -> int: ...
+    @property
+    def levels_(self) -> Mapping[str, Sequence[object]]: ...
+    @property
+    def dates_(self) -> Sequence[str]: ...
+    def predict_codes(self, inputs: np.ndarray, /) -> np.ndarray: ...
+
+
+class _Fit(TableFitLike, Protocol):
+    """In its rows, a category's cell is its level's place among the model's."""
+
+    @property
+    def model(self) -> _Model: ...
 
 
 class _Sample(NamedTuple):
@@ -29,7 +52,7 @@ class _Sample(NamedTuple):
     style: dict[str, Any]
 
 
-def plot_fit(fit: TableFitLike, path: PathLike) -> None:
+def plot_fit(fit: _Fit, path: PathLike) -> None:
     """Save the picture that `fit_figure` draws.
 
     Args:
@@ -49,11 +72,12 @@ def plot_fit(fit: TableFitLike, path: PathLike) -> None:
     save_figure(fit_figure(fit), path)
 
 
-def fit_figure(fit: TableFitLike) -> Figure:
+def fit_figure(fit: _Fit) -> Figure:
     """Draw a regression's fit, its residuals and, if degrees were compared, the loss of each.
 
-    With one input the fit is a curve through the data. With several, it is the observed targets against the
-    predicted ones. Of more than 3,000 rows a random 3,000 are shown.
+    With one numeric input the fit is a curve through the data, or with a small category beside it a curve for
+    each level. With a category alone it is a mark for each level. Otherwise it is the observed targets
+    against the predicted ones. Of more than 3,000 rows a random 3,000 are shown.
 
     Args:
         fit: What `torchhw.regression.fit_table` returned.
@@ -77,15 +101,14 @@ def fit_figure(fit: TableFitLike) -> Figure:
     samples = [_sample(fit, fit.training, _TRAINING)]
     if fit.held_out is not None:
         samples.append(_sample(fit, fit.held_out, _HELD_OUT))
-    draw_fit = _draw_curve if fit.model.n_features_in_ == 1 else _draw_observed_against_predicted
-    draw_fit(panels[0], fit, samples)
+    _draw_fit(panels[0], fit, samples)
     _draw_residuals(panels[1], fit, samples)
     if compares_degrees:
         _draw_losses(panels[2], fit)
     return figure
 
 
-def _sample(fit: TableFitLike, rows: RowsLike, group: dict[str, Any]) -> _Sample:
+def _sample(fit: _Fit, rows: RowsLike, group: dict[str, Any]) -> _Sample:
     total = len(rows.targets)
     shown = np.random.default_rng(0).permutation(total)[:_MOST_POINTS]
     marker_area = 30 if len(fit.training.targets) < _FEW_ROWS else 12
@@ -93,10 +116,10 @@ def _sample(fit: TableFitLike, rows: RowsLike, group: dict[str, Any]) -> _Sample
     if len(shown) < total:
         style["label"] = f"{group['label']} ({len(shown):,} of {total:,})"
     inputs = rows.inputs[shown]
-    return _Sample(inputs, rows.targets[shown], fit.model.predict(inputs), style)
+    return _Sample(inputs, rows.targets[shown], fit.model.predict_codes(inputs), style)
 
 
-def _target_label(fit: TableFitLike) -> str:
+def _target_label(fit: _Fit) -> str:
     return literal(fit.target, 30)
 
 
@@ -106,17 +129,75 @@ def _across(parts: list[np.ndarray]) -> np.ndarray:
     return np.linspace(numbers.min(), numbers.max(), _LINE_POINTS)
 
 
-def _draw_curve(axes: Axes, fit: TableFitLike, samples: list[_Sample]) -> None:
+def _draw_fit(axes: Axes, fit: _Fit, samples: list[_Sample]) -> None:
+    names, levels = list(fit.model.feature_names_in_), fit.model.levels_
+    numbers = [place for place, name in enumerate(names) if name not in levels]
+    level_counts = [len(each) for each in levels.values()]
+    if len(names) == 1:
+        (_draw_curve if numbers else _draw_levels)(axes, fit, samples)
+    elif len(names) == 2 and len(numbers) == 1 and level_counts[0] <= _MOST_CURVES:
+        _draw_curve_for_each_level(axes, fit, samples, numbers[0])
+    else:
+        _draw_observed_against_predicted(axes, fit, samples)
+
+
+def _label_input(axes: Axes, fit: _Fit, place: int) -> None:
+    name = fit.model.feature_names_in_[place]
+    axes.set(title="Fit", xlabel=literal(name, 40), ylabel=_target_label(fit))
+    if name in fit.model.dates_:  # matplotlib too counts days from 1970-01-01
+        locator = AutoDateLocator(maxticks=8)
+        axes.xaxis.set(major_locator=locator, major_formatter=ConciseDateFormatter(locator))
+
+
+def _level_label(level: object) -> str:
+    return literal(f"{level:.15g}" if isinstance(level, float) else str(level), 20)
+
+
+def _draw_curve(axes: Axes, fit: _Fit, samples: list[_Sample]) -> None:
     for sample in samples:
         axes.scatter(sample.inputs.ravel(), sample.targets, **sample.style)
     axes.set_ylim(axes.get_ylim())  # a wild polynomial must not set the scale
     line = _across([sample.inputs for sample in samples])
-    axes.plot(line, fit.model.predict(line), color="black", label=f"degree {fit.model.degree}")
-    axes.set(title="Fit", xlabel=literal(fit.model.feature_names_in_[0], 40), ylabel=_target_label(fit))
+    axes.plot(
+        line, fit.model.predict_codes(line[:, None]), color="black", label=f"degree {fit.model.degree_}"
+    )
+    _label_input(axes, fit, 0)
     axes.legend()
 
 
-def _draw_observed_against_predicted(axes: Axes, fit: TableFitLike, samples: list[_Sample]) -> None:
+def _draw_curve_for_each_level(axes: Axes, fit: _Fit, samples: list[_Sample], number: int) -> None:
+    """Each over the range of its own rows. `number` is the numeric input's place: 0 or 1."""
+    ((name, levels),), category = fit.model.levels_.items(), 1 - number
+    for sample in samples:
+        colours = [f"C{code:.0f}" for code in sample.inputs[:, category]]
+        axes.scatter(sample.inputs[:, number], sample.targets, **sample.style | {"color": colours})
+    axes.set_ylim(axes.get_ylim())
+    inputs = np.concatenate([sample.inputs for sample in samples])
+    curves, labels = [], []
+    for code in np.unique(inputs[:, category]).astype(int):
+        line = np.full((_LINE_POINTS, 2), float(code))
+        line[:, number] = _across([inputs[inputs[:, category] == code, number]])
+        curves += axes.plot(line[:, number], fit.model.predict_codes(line), color=f"C{code}")
+        labels.append(_level_label(levels[code]))
+    _label_input(axes, fit, number)
+    axes.legend(curves, labels, title=literal(name, 20))
+
+
+def _draw_levels(axes: Axes, fit: _Fit, samples: list[_Sample]) -> None:
+    (levels,), random = fit.model.levels_.values(), np.random.default_rng(0)
+    for sample in samples:
+        jitter = random.uniform(-_JITTER, _JITTER, len(sample.targets))
+        axes.scatter(sample.inputs.ravel() + jitter, sample.targets, **sample.style)
+    codes = np.arange(len(levels), dtype=float)
+    predictions = fit.model.predict_codes(codes[:, None])
+    axes.hlines(predictions, codes - 1.4 * _JITTER, codes + 1.4 * _JITTER, color="black", label="prediction")
+    stride = math.ceil(len(levels) / _MOST_TICKS)
+    axes.set_xticks(codes[::stride], list(map(_level_label, levels[::stride])), rotation=30, ha="right")
+    _label_input(axes, fit, 0)
+    axes.legend()
+
+
+def _draw_observed_against_predicted(axes: Axes, fit: _Fit, samples: list[_Sample]) -> None:
     for sample in samples:
         axes.scatter(sample.predictions, sample.targets, **sample.style)
     line = _across([sample.predictions for sample in samples])
@@ -125,14 +206,14 @@ def _draw_observed_against_predicted(axes: Axes, fit: TableFitLike, samples: lis
     axes.legend()
 
 
-def _draw_residuals(axes: Axes, fit: TableFitLike, samples: list[_Sample]) -> None:
+def _draw_residuals(axes: Axes, fit: _Fit, samples: list[_Sample]) -> None:
     for sample in samples:
         axes.scatter(sample.predictions, sample.targets - sample.predictions, **sample.style)
     axes.axhline(0, color="black", linewidth=1)
     axes.set(title="Residuals", xlabel=f"predicted {_target_label(fit)}", ylabel="observed − predicted")
 
 
-def _draw_losses(axes: Axes, fit: TableFitLike) -> None:
+def _draw_losses(axes: Axes, fit: _Fit) -> None:
     degrees = [each.degree for each in fit.degrees]
     losses = [each.loss for each in fit.degrees]
     axes.plot(degrees, losses, **_TRAINING)

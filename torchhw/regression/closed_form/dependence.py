@@ -14,6 +14,7 @@ _LEAST_NAMED_SHARE = 1e-6  # of the largest: a smaller part in a dependent colum
 class Independent(NamedTuple):
     kept: list[int]
     dependent: dict[int, list[int]]  # each other column, and the kept ones that it is made of
+    mixes: dict[int, np.ndarray]  # each other column, as a combination of the columns kept before it
     upper: np.ndarray  # the R of the kept columns
     projection: np.ndarray  # Qᵀy, on the kept columns
     residual: float  # the length of the part of y that they do not explain
@@ -29,7 +30,7 @@ def independent_columns(upper: np.ndarray, noise: np.ndarray) -> Independent:
     inverse = np.zeros((len(noise), len(noise)))  # of the kept columns' triangle, which grows with them
     kept_noise = np.empty(len(noise))
     kept: list[int] = []
-    dependent = {}
+    dependent, mixes = {}, {}
     for column in range(len(noise)):
         rank = len(kept)
         mix = inverse[:rank, :rank] @ upper[:rank, column]  # of the kept columns, that comes nearest to it
@@ -38,6 +39,7 @@ def independent_columns(upper: np.ndarray, noise: np.ndarray) -> Independent:
         if novelty <= noise[column] + shares @ kept_noise[:rank]:
             named = np.flatnonzero(shares > _LEAST_NAMED_SHARE * shares.max(initial=0))
             dependent[column] = [kept[place] for place in named]
+            mixes[column] = mix
             continue
         if rank < column:  # dropped columns have left this one reaching below the kept triangle
             _reflect_into_first_row(upper[rank : column + 1, column:])
@@ -47,7 +49,7 @@ def independent_columns(upper: np.ndarray, noise: np.ndarray) -> Independent:
         kept.append(column)
     rank = len(kept)
     residual = np.hypot.reduce(upper[rank:, -1], initial=0.0)  # unlike a norm, it cannot overflow on the way
-    return Independent(kept, dependent, np.triu(upper[:rank, kept]), upper[:rank, -1], residual)
+    return Independent(kept, dependent, mixes, np.triu(upper[:rank, kept]), upper[:rank, -1], residual)
 
 
 def _reflect_into_first_row(block: np.ndarray) -> None:

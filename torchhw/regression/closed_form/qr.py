@@ -8,22 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from torchhw.runtime.ranks import ALONE, Ranks
 from torchhw.runtime.threads import over_ranges
 
 Fill = Callable[[slice, np.ndarray], object]  # writes those rows of the matrix as (column, row)
 
 
-def triangle(fill: Fill, rows: int, columns: int, ranks: Ranks = ALONE) -> np.ndarray:
-    """The square R with RᵀR = AᵀA. Each rank and thread reduces its own rows of A."""
-    own = ranks.share(rows)
+def triangle(fill: Fill, rows: int, columns: int) -> np.ndarray:
+    """The square R with RᵀR = AᵀA. Each thread reduces its own rows of A."""
     block_rows = max(512, 2**16 // columns)
 
     def reduce(low: int, high: int) -> np.ndarray:
         upper = np.zeros((columns, columns), order="F")
         block = np.empty((0, 0))
-        for start in range(own.start + low, own.start + high, block_rows):
-            count = min(block_rows, own.start + high - start)
+        for start in range(low, high, block_rows):
+            count = min(block_rows, high - start)
             block = block if block.shape == (columns, count) else np.empty((columns, count))
             fill(slice(start, start + count), block)
             _absorb(upper, block)
@@ -31,10 +29,18 @@ def triangle(fill: Fill, rows: int, columns: int, ranks: Ranks = ALONE) -> np.nd
 
     threaded = rows >= 4 * block_rows
     with _blas().limit(limits=1) if threaded else nullcontext():
-        parts = over_ranges(reduce, own.stop - own.start, 2 * block_rows)
-        upper, *others = (part for theirs in ranks.gather(parts) for part in theirs)
+        upper, *others = over_ranges(reduce, rows, 2 * block_rows)
         for other in others:
             _absorb(upper, other.T)
+    return upper
+
+
+def stacked(upper: np.ndarray, *matrices: np.ndarray) -> np.ndarray:
+    """The R of the triangle `upper` on top of the matrices' rows."""
+    upper = np.array(upper, order="F")
+    for matrix in matrices:
+        if len(matrix):
+            _absorb(upper, np.array(matrix.T, order="C"))
     return upper
 
 

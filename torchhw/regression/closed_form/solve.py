@@ -1,41 +1,80 @@
 """The closed form: least squares by QR on centred and scaled columns.
 
 With the terms Φ = QR, the best weights solve Rw = Qᵀy. Reducing [Φ y] as one matrix gives R, Qᵀy and the
-residual's length in one triangle, so Q is never formed.
+residual's length in one triangle, so Q is never formed. Ridge is a few more rows, whose targets are 0.
 """
 
-from typing import Any, NamedTuple
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from torchhw.errors import InputError
 from torchhw.regression.array_inputs import as_examples, like, require_finite
-from torchhw.regression.closed_form.dependence import independent_columns
-from torchhw.regression.closed_form.qr import triangle
+from torchhw.regression.batches import Batch, joined
+from torchhw.regression.closed_form.dependence import Independent, independent_columns
+from torchhw.regression.closed_form.qr import stacked
+from torchhw.regression.closed_form.reduction import NotFiniteError, reduce_batches
+from torchhw.regression.closed_form.triangle import Triangle, length
+from torchhw.regression.columns import Columns, Schema
+from torchhw.regression.fit_warning import warn
 from torchhw.regression.polynomials.scaled import Basis
-from torchhw.runtime.ranks import ALONE, Ranks
 
 _EPSILON = float(np.finfo(np.float64).eps)
-_MOST_REFINED_CELLS = 20_000  # extended precision is slow
 # Generous counts of the roundings in a term's column.
 _ROUNDINGS_IN_QR = 64
 _ROUNDINGS_IN_AN_INPUT = 4  # it may have been computed before it was stored
+_LEAST_SHORTENING = 1e-11  # a change that shortens the raw weights by less than this share is rounding
 
 
-class Solution(NamedTuple):
-    basis: Basis
+@dataclass(frozen=True, eq=False)
+class Solution:
+    triangle: Triangle
+    columns: Independent
     weights: np.ndarray  # on the basis; 0 on a term that is left out
-    loss: float
-    kept: list[int]  # the terms in use
-    dependent: dict[int, list[int]]  # each term left out as redundant, and the terms that it is made of
-    upper: np.ndarray  # the R of the kept terms
+    penalty: np.ndarray  # ridge adds |penalty · w|² to the mean loss. Without ridge it has no rows
+    shortest: np.ndarray | None  # with more terms than rows: from weights on the kept terms, the shortest
+
+    @property
+    def basis(self) -> Basis:
+        return self.triangle.coordinates.basis
+
+    @property
+    def rank(self) -> int:
+        return len(self.columns.kept)
+
+    @property
+    def deviation(self) -> float:
+        """The root of the mean squared residual."""
+        if len(self.penalty):
+            return length(self.triangle.residuals(self.weights))
+        return float(self.columns.residual) / self.triangle.root_weight
+
+    @property
+    def loss(self) -> float:
+        """Without the penalty."""
+        return self.deviation * self.deviation
+
+    def penalty_of(self, weights: np.ndarray) -> float:
+        return float(np.sum((self.penalty @ weights) ** 2))
+
+    def orthonormal_terms(self) -> np.ndarray:
+        """The weights, in columns, of uncorrelated functions with the mean square 1, any penalty included."""
+        on_kept = np.linalg.inv(self.columns.upper / self.triangle.root_weight)
+        if self.shortest is not None:
+            return np.asarray(self.shortest @ on_kept)
+        on_all = np.zeros((len(self.weights), self.rank))
+        on_all[self.columns.kept] = on_kept
+        return on_all
 
 
 def least_squares(X: Any, y: Any, intercept: bool = True) -> Any:
     """The weights w that minimise Σ (φ(x)ᵀw - y)², where φ(x) = (1, x), in closed form.
 
     It is solved by QR on centred and scaled columns, in float64 on the CPU. A column that is constant,
-    or a combination of earlier ones, gets the weight 0.
+    or a combination of earlier ones, gets the weight 0. With more weights than rows it gives, with a warning,
+    the best fit whose weights are shortest, the intercept aside.
 
     Args:
         X: The inputs, of shape (rows, inputs): a list, array, tensor or data frame. A vector is one input.
@@ -53,63 +92,111 @@ def least_squares(X: Any, y: Any, intercept: bool = True) -> Any:
         >>> least_squares([100, 200, 300, 400], [250, 450, 650, 850]).round(6)
         array([50.,  2.])
     """
-    solution = solve(*as_examples(X, y), 1, intercept)
+    solution = solve_arrays(*as_examples(X, y), intercept)
+    if solution.shortest is not None:
+        warn(too_few_rows(solution.triangle.rows))
     return like(X, solution.basis.raw_weights(solution.weights))
 
 
-def solve(
-    inputs: np.ndarray, targets: np.ndarray, degree: int, intercept: bool, ranks: Ranks = ALONE
-) -> Solution:
-    """The least-squares polynomial of this degree."""
-    basis = Basis.around(inputs, degree, centred=intercept)
-    terms, rows = len(basis.terms), len(inputs)
-    offset = Basis.around(targets[:, None], 1, centred=intercept).centres[0]  # y is centred as an input is
+def too_few_rows(rows: int) -> str:
+    return (
+        f"there are more terms than rows ({rows:,}), so many fits are equally good. This is the one with "
+        "the minimum norm. Use fewer inputs, a lower degree, or ridge"
+    )
 
-    def fill(part: slice, block: np.ndarray) -> None:
-        basis.expand(inputs[part], block[:-1])
-        block[0] = 1.0 if intercept else 0.0  # a column of zeros will be left out
-        with np.errstate(invalid="ignore"):
-            np.subtract(targets[part], offset, out=block[-1])
 
-    upper = triangle(fill, rows, terms + 1, ranks)
-    if not np.isfinite(upper).all():
+def solve_arrays(inputs: np.ndarray, targets: np.ndarray, intercept: bool) -> Solution:
+    """The least-squares plane."""
+    batch = Batch(Columns(inputs, Schema(inputs.shape[1])), targets)
+    try:
+        reduction = reduce_batches([batch], lambda _: 1, centred=intercept)
+    except NotFiniteError:
         require_finite(X=inputs, y=targets)
-        raise InputError(f"the terms of degree {degree} overflow float64; lower the degree")
-    columns = independent_columns(upper, _rounding_noise(basis, upper, rows))
+        raise
+    return solve(reduction.training(), intercept, refine_on=reduction.few_batches)
+
+
+def solve(rows: Triangle, intercept: bool, ridge: float = 0.0, refine_on: Sequence[Batch] = ()) -> Solution:
+    """The best polynomial on a triangle's basis. `refine_on` may hold the batches that it was made of."""
+    basis = rows.coordinates.basis
+    terms = len(basis.terms)
+    penalty = math.sqrt(ridge) * _standardising(rows, intercept)[1:] if ridge else np.empty((0, terms))
+    upper = stacked(rows.upper, np.column_stack([rows.root_weight * penalty, np.zeros(len(penalty))]))
     if not intercept:
-        del columns.dependent[0]
+        upper[0, 0] = 0.0  # a column of zeros will be left out
+    columns = independent_columns(upper, _rounding_noise(rows))
+    if not intercept:
+        del columns.dependent[0], columns.mixes[0]
 
-    kept, weights = columns.kept, np.zeros(terms)
-    weights[kept] = np.linalg.solve(columns.upper, columns.projection)
-    if rows * terms <= _MOST_REFINED_CELLS:
-        centred_targets = targets - np.longdouble(offset)
-        weights[kept] += _correction(
-            basis.expand(inputs)[kept], centred_targets, weights[kept], columns.upper
-        )
-    weights[0] += offset
-    return Solution(basis, weights, float(columns.residual**2 / rows), kept, columns.dependent, columns.upper)
+    on_kept = np.linalg.solve(columns.upper, columns.projection)
+    if refine_on and not ridge:
+        on_kept += _correction(joined(refine_on).training(), rows, columns, on_kept)
+    weights, shortest = np.zeros(terms), None
+    weights[columns.kept] = on_kept
+    if not ridge and rows.rows < len(columns.kept) + len(columns.dependent):
+        shortest = _shortening(basis, columns)
+        weights = shortest @ on_kept
+    weights[0] += rows.coordinates.offset
+    return Solution(rows, columns, weights, penalty, shortest)
 
 
-def _rounding_noise(basis: Basis, upper: np.ndarray, rows: int) -> np.ndarray:
+def _standardising(rows: Triangle, centred: bool) -> np.ndarray:
+    """The matrix that turns weights on the basis into those on the terms of standardised variables."""
+    basis = rows.coordinates.basis
+    linear = rows.upper[:, 1 : 1 + sum(len(term) == 1 for term in basis.terms)] / rows.upper[0, 0]
+    means, deviations = np.zeros((2, sum(map(len, basis.variables))))
+    if basis.degree:
+        deviations = np.linalg.norm(linear[1:], axis=0)
+        means = linear[0] if centred else means
+    return basis.substitute(np.eye(len(basis.terms)), means, deviations)
+
+
+def _rounding_noise(rows: Triangle) -> np.ndarray:
     """A bound on the norm of the rounding errors in each term's column."""
-    norms = np.linalg.norm(upper[:, :-1], axis=0)  # R's columns are as long as the terms' own
-    inputs = len(basis.centres)
-    spreads = norms[1 : 1 + inputs] / np.sqrt(rows) if basis.degree else np.ones(inputs)
+    basis = rows.coordinates.basis
+    norms = np.linalg.norm(rows.upper[:, :-1], axis=0)  # R's columns are as long as the terms' own
+    distances = basis.by_variable(abs(basis.centres) / basis.scales)
+    spreads = norms[1 : 1 + len(distances)] / norms[0] if basis.degree else np.ones(len(distances))
     # An input far from zero was rounded more coarsely than its centred values suggest.
-    coarseness = (abs(basis.centres) / basis.scales / np.where(spreads > 0, spreads, 1)).tolist()
+    coarseness = (distances / np.where(spreads > 0, spreads, 1)).tolist()
     of_terms = np.array([sum(coarseness[index] for index in term) for term in basis.terms])
+    if basis.indicators:
+        # A change of base gets one level's rows as all rows less the others, with the rounding of all rows.
+        indicators = {variable for place in basis.indicators for variable in basis.variables[place]}
+        norms = norms[[basis.places[tuple(v for v in term if v not in indicators)] for term in basis.terms]]
     return np.asarray(_EPSILON * (_ROUNDINGS_IN_QR + _ROUNDINGS_IN_AN_INPUT * of_terms) * norms)
 
 
-def _correction(terms: np.ndarray, targets: np.ndarray, weights: np.ndarray, upper: np.ndarray) -> np.ndarray:
+def _shortening(basis: Basis, columns: Independent) -> np.ndarray:
+    """From weights on the kept terms, those that predict the same with the shortest raw weights.
+
+    A dependent term less its mix of kept ones is 0 on every row, so any amount of it can be added.
+    """
+    from scipy.linalg import lstsq
+
+    kept = np.zeros((len(basis.terms), len(columns.kept)))
+    kept[columns.kept, range(len(columns.kept))] = 1.0
+    unseen = np.zeros((len(basis.terms), len(columns.mixes)))
+    for place, (term, mix) in enumerate(columns.mixes.items()):
+        unseen[term, place], unseen[columns.kept[: len(mix)], place] = 1.0, -mix
+    unseen /= np.linalg.norm(basis.raw_weights(unseen)[1:], axis=0)
+    raw_unseen, raw_kept = basis.raw_weights(unseen)[1:], basis.raw_weights(kept)[1:]
+    amounts, *_ = lstsq(raw_unseen, raw_kept, cond=_LEAST_SHORTENING, lapack_driver="gelsy")
+    return np.asarray(kept - unseen @ amounts)
+
+
+def _correction(batch: Batch, rows: Triangle, columns: Independent, weights: np.ndarray) -> np.ndarray:
     """One step of refinement, which recovers the digits that a large residual costs.
 
-    It solves RᵀR d = Φᵀ(y - Φw), with the right side in extended precision. `terms` is Φᵀ.
+    It solves RᵀR d = ΦᵀC(y - Φw), with the right side in extended precision.
     """
+    terms = rows.coordinates.basis.expand(batch.inputs.recoded(rows.coordinates.schema).values)[columns.kept]
+    targets = batch.targets - np.longdouble(rows.coordinates.offset)
+    row_weights = 1.0 if batch.weights is None else batch.weights
     # The weights' last digits are taken apart, so that on data with few digits nothing large is rounded.
     fractions, exponents = np.frexp(weights)
     leading = np.ldexp(fractions.astype(np.float32).astype(np.float64), exponents)
     extended = terms.astype(np.longdouble)
-    at_leading = (extended @ (targets - leading @ extended)).astype(np.float64)
-    right_side = at_leading - terms @ ((weights - leading) @ terms)
-    return np.linalg.solve(upper, np.linalg.solve(upper.T, right_side))
+    at_leading = (extended @ (row_weights * (targets - leading @ extended))).astype(np.float64)
+    right_side = at_leading - terms @ (row_weights * ((weights - leading) @ terms))
+    return np.linalg.solve(columns.upper, np.linalg.solve(columns.upper.T, right_side))

@@ -31,10 +31,13 @@ class AutogradEpochs:
     ) -> None:
         self._loss, self._batching, self._ranks = problem.loss, batching, ranks
         self._optimizer_class, self._settings = optimizer, settings
-        # Each row is φ(x) and then y, so that a batch takes one gather, and w is one tensor.
+        # Each row is φ(x), y and any weight, so that a batch takes one gather, and w is one tensor.
         ones = np.ones((batching.rows, problem.intercepts))
-        rows = np.column_stack([ones, problem.inputs, problem.targets])
+        self._is_weighted = len(problem.row_weights) > 0
+        row_weights = [problem.row_weights] if self._is_weighted else []
+        rows = np.column_stack([ones, problem.inputs, problem.targets, *row_weights])
         self._rows = torch.from_numpy(rows).to(device)
+        self._penalty = torch.from_numpy(problem.penalty).to(device) if len(problem.penalty) else None
 
     def start_from(self, weights: np.ndarray) -> None:
         self._weights = torch.tensor(weights, device=self._rows.device, requires_grad=True)
@@ -69,7 +72,7 @@ class AutogradEpochs:
         batches = self._next_order().split(self._batching.size)
         for batch in batches[: self._batching.steps]:
             own_rows = self._rows.index_select(0, self._own_share(batch))
-            self._step(self._summed_loss(own_rows) / len(batch))
+            self._step(self._own_term(own_rows, len(batch)))
         return before
 
     def _next_order(self) -> Tensor:
@@ -86,12 +89,17 @@ class AutogradEpochs:
         self._optimizer.step()
 
     def _own_term_on_all_rows(self) -> Tensor:
-        return self._summed_loss(self._own_share(self._rows)) / self._batching.rows
+        return self._own_term(self._own_share(self._rows), self._batching.rows)
 
     def _own_share(self, items: Tensor) -> Tensor:
         return items if self._ranks.size == 1 else items[self._ranks.share(len(items))]
 
-    def _summed_loss(self, rows: Tensor) -> Tensor:
-        features, targets = rows[:, :-1], rows[:, -1]
-        residuals: Tensor = self._loss.predict(features @ self._weights) - targets
-        return residuals.pow(self._loss.power).sum()
+    def _own_term(self, rows: Tensor, batch_size: int) -> Tensor:
+        """This rank's part of a batch's mean loss and of the penalty."""
+        terms = len(self._weights)
+        residuals: Tensor = self._loss.predict(rows[:, :terms] @ self._weights) - rows[:, terms]
+        losses = residuals.pow(self._loss.power)
+        own_term = (losses * rows[:, -1] if self._is_weighted else losses).sum() / batch_size
+        if self._penalty is None:
+            return own_term
+        return own_term + (self._penalty @ self._weights).square().sum() / self._ranks.size

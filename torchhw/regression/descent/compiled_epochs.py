@@ -13,7 +13,7 @@ from torchhw.optim.engine.numba_source import compile_advance, compile_update
 from torchhw.optim.engine.precision import Precision
 from torchhw.optim.engine.records import RecordLayout
 from torchhw.regression.descent.batching import Batching, in_order, shuffle
-from torchhw.regression.descent.gradient import Problem, sum_rows
+from torchhw.regression.descent.gradient import Problem, add_penalty, sum_rows
 from torchhw.runtime.jit import kernel
 
 
@@ -90,7 +90,10 @@ def _compile_epochs(program: Program) -> Callable[..., None]:
                 work.earlier[j] = weights[j]
             if batching.shuffles:
                 shuffle(work.order, batching.generator)
-            loss = 0.0
+            loss, penalty = (
+                0.0,
+                add_penalty(problem.penalty, weights, gradient),
+            )  # the gradient is overwritten
             for start in range(0, batching.rows, batching.size):
                 stop = min(start + batching.size, batching.rows)
                 loss += sum_rows(problem, work.order, start, stop, weights, work.earlier, gradient)
@@ -98,9 +101,11 @@ def _compile_epochs(program: Program) -> Callable[..., None]:
                 if not is_dropped:
                     for j in range(len(weights)):
                         gradient[j] /= stop - start
+                    if len(problem.penalty):
+                        add_penalty(problem.penalty, weights, gradient)
                     advance(record, work.numbers)
                     update(record, np.int64(0), len(weights))
-            losses[epoch] = loss / batching.rows
+            losses[epoch] = loss / batching.rows + penalty
 
     run_epochs.__qualname__ += advance_digest + update_digest  # the cache tells rules apart by name
     return kernel(run_epochs, allocates=False)

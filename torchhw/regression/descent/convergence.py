@@ -10,7 +10,8 @@ import numpy as np
 from torchhw.regression.descent.gradient import TINY, Problem
 
 _GAP_TOLERANCE = 1e-5  # as a share of the loss
-_NEGLIGIBLE_RESIDUAL = 1e-8  # as a share of the targets: half of float64's digits
+_NEGLIGIBLE_RESIDUAL = 1e-8  # as a share of the targets' spread: half of float64's digits
+_ROUNDED_RESIDUAL = 4e-15  # as a share of the targets themselves: about 16 roundings
 _SAMPLED_ROWS = 1024
 _SAMPLING_MARGIN = 4  # how far a sample of the rows may overstate a gain
 _FLAT = 1e-13  # a singular value of R below this share of the largest is rounding: the columns are dependent
@@ -28,8 +29,9 @@ def gap_is_closed(gap: float, loss: float, negligible: float = 0.0) -> bool:
 
 def has_converged(problem: Problem, weights: np.ndarray, loss: float, gradient: np.ndarray) -> bool:
     """The test at weights whose Hessian is not yet known, and may be singular."""
-    negligible = _NEGLIGIBLE_RESIDUAL**problem.loss.power * problem.loss_of_zero()
-    if problem.loss.is_least_squares:
+    negligible = _negligible_loss(problem)
+    is_plain = not len(problem.row_weights) and not len(problem.penalty)
+    if problem.loss.is_least_squares and is_plain:
         # The Hessian costs more than many epochs, and a cheap lower bound usually settles the matter.
         least_gap = _gain_along_gradient(problem, gradient) / _SAMPLING_MARGIN
         if not gap_is_closed(least_gap, loss, negligible):
@@ -38,6 +40,13 @@ def has_converged(problem: Problem, weights: np.ndarray, loss: float, gradient: 
     if not np.isfinite(root).all():
         return False
     return gap_is_closed(newton_gap(_whiten(gradient, root)), loss, negligible)
+
+
+def _negligible_loss(problem: Problem) -> float:
+    """That of a perfect fit. Targets far from 0 excuse no more than their rounding."""
+    power = problem.loss.power
+    loss_of_mean = problem.mean_power(problem.targets - problem.weighted(problem.targets).mean())
+    return _NEGLIGIBLE_RESIDUAL**power * loss_of_mean + _ROUNDED_RESIDUAL**power * problem.loss_of_zero()
 
 
 def _gain_along_gradient(problem: Problem, gradient: np.ndarray) -> float:

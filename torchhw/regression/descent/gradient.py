@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchhw.regression.closed_form.qr import triangle
+from torchhw.regression.closed_form.qr import stacked, triangle
 from torchhw.regression.descent.batching import in_order
 from torchhw.regression.losses import Loss
 from torchhw.runtime.intrinsics import prefetch
@@ -24,12 +24,21 @@ _value_and_slope = helper(Loss.value_and_slope)
 
 
 class Problem(NamedTuple):
-    """Minimise over w the mean of `loss` on the rows. It is a tuple, so that kernels can take it."""
+    """Minimise over w the weighted mean of `loss` on the rows, plus |penalty · w|².
+
+    It is a tuple, so that kernels can take it.
+    """
 
     inputs: np.ndarray  # float64, in C order
     targets: np.ndarray
     loss: Loss
     intercepts: int  # how many 1s φ puts in front of a row: 1 or 0
+    row_weights: np.ndarray = np.empty(0)  # with the mean 1; empty if the rows count alike
+    penalty: np.ndarray = np.empty((0, 0))  # in C order; without rows if there is no ridge
+
+    def weighted(self, values: np.ndarray) -> np.ndarray:
+        """Each row's value times its weight."""
+        return values * self.row_weights if len(self.row_weights) else values
 
     def evaluate(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
         """The mean loss and its gradient."""
@@ -42,12 +51,18 @@ class Problem(NamedTuple):
 
         losses, gradients = zip(*over_ranges(sum_part, rows, _CELLS_FOR_A_THREAD // len(weights)))
         with np.errstate(all="ignore"):  # callers report what is not finite
-            return sum(losses) / rows, np.sum(gradients, axis=0) / rows
+            gradient = np.sum(gradients, axis=0) / rows
+            return sum(losses) / rows + add_penalty(self.penalty, weights, gradient), gradient
 
     def loss_of_zero(self) -> float:
         """The mean loss of predicting 0 everywhere, which gives the scale of a loss on these targets."""
-        squares = self.targets**2
-        total = squares @ squares if self.loss.power == 4 else squares.sum()  # far faster than `** 4`
+        return self.mean_power(self.targets)
+
+    def mean_power(self, residuals: np.ndarray) -> float:
+        """The mean loss that these residuals would have."""
+        squares = residuals**2
+        weighted = self.weighted(squares)
+        total = weighted @ squares if self.loss.power == 4 else weighted.sum()  # far faster than `** 4`
         return float(total) / len(squares)
 
     def linear(self, weights: np.ndarray) -> np.ndarray:
@@ -56,21 +71,36 @@ class Problem(NamedTuple):
         return np.asarray(self.inputs @ weights[self.intercepts :] + intercept)
 
     def curvatures(self, weights: np.ndarray) -> np.ndarray:
-        """Each row's second derivative by z, made positive."""
+        """Each row's second derivative by z, made positive, times its weight."""
         with np.errstate(all="ignore"):
             curvatures = self.loss.curvature(self.linear(weights), self.targets)
             floor = max(_LEAST_SHARE_OF_CURVATURE * curvatures.max(), TINY)
-            return np.asarray(np.maximum(curvatures, floor))
+            return self.weighted(np.maximum(curvatures, floor))
 
     def hessian_root(self, curvatures: np.ndarray) -> np.ndarray:
-        """The triangle R for which RᵀR is the Hessian: the mean over the rows of curvature · φ(x)φ(x)ᵀ."""
+        """The R for which RᵀR is the Hessian: the rows' mean of curvature · φ(x)φ(x)ᵀ, and the penalty's."""
         roots = np.sqrt(curvatures / len(curvatures))
 
         def fill(part: slice, block: np.ndarray) -> None:
             block[: self.intercepts] = roots[part]
             np.multiply(self.inputs[part].T, roots[part], out=block[self.intercepts :])
 
-        return triangle(fill, len(roots), self.intercepts + self.inputs.shape[1])
+        of_rows = triangle(fill, len(roots), self.intercepts + self.inputs.shape[1])
+        return stacked(of_rows, np.sqrt(2) * self.penalty)
+
+
+@partial(summing_kernel, allocates=False)
+def add_penalty(penalty: np.ndarray, weights: np.ndarray, gradient: np.ndarray) -> float:
+    """Add the gradient of |penalty · w|² to `gradient`, and return its value."""
+    total = 0.0
+    for row in range(len(penalty)):
+        standardised = 0.0
+        for column in range(len(weights)):
+            standardised += penalty[row, column] * weights[column]
+        for column in range(len(weights)):
+            gradient[column] += 2 * standardised * penalty[row, column]
+        total += standardised * standardised
+    return total
 
 
 @partial(summing_kernel, allocates=False)
@@ -91,7 +121,7 @@ def sum_rows(
     of a weight. `now_a` is row a's prediction under `weights`, and `then_a` under `earlier`.
     Past `stop`, the last row stands in, and does not count.
     """
-    inputs, targets, loss, intercepts = problem
+    inputs, targets, loss, intercepts, row_weights, _ = problem
     columns, shift = np.uint64(inputs.shape[1]), np.uint64(intercepts)  # unsigned indexes never wrap round
     for column in range(len(gradient)):
         gradient[column] = 0.0
@@ -116,6 +146,11 @@ def sum_rows(
         loss_b, slope_b = _row(loss, now_b, then_b, targets[b], at + 1 < stop)
         loss_c, slope_c = _row(loss, now_c, then_c, targets[c], at + 2 < stop)
         loss_d, slope_d = _row(loss, now_d, then_d, targets[d], at + 3 < stop)
+        if len(row_weights):
+            loss_a, slope_a = loss_a * row_weights[a], slope_a * row_weights[a]
+            loss_b, slope_b = loss_b * row_weights[b], slope_b * row_weights[b]
+            loss_c, slope_c = loss_c * row_weights[c], slope_c * row_weights[c]
+            loss_d, slope_d = loss_d * row_weights[d], slope_d * row_weights[d]
         total += loss_a + loss_b + loss_c + loss_d
         if intercepts:
             gradient[0] += slope_a + slope_b + slope_c + slope_d

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from torchhw.regression.array_inputs import as_array
-from torchhw.regression.closed_form.solve import solve
+from torchhw.regression.closed_form.solve import solve_arrays
 from torchhw.regression.descent.gradient import Problem
 from torchhw.report.result_table import ResultTable, ShownAsTable
 
@@ -63,7 +63,7 @@ class Fit(ShownAsTable):
         loss_now, _ = problem.evaluate(np.ascontiguousarray(as_array(self.weights, "weights")))
         if not math.isclose(loss_now, self.loss, abs_tol=_ROUNDING * problem.loss_of_zero()):
             return None
-        return solve(problem.inputs, problem.targets, degree=1, intercept=True).loss
+        return solve_arrays(problem.inputs, problem.targets, intercept=True).loss
 
     def plot(self) -> "Figure":
         """Draw the loss against the epoch, with `best_loss` as a dotted line.

@@ -96,7 +96,8 @@ class _Coordinates:
         curvatures = problem.curvatures(weights)
         self._root = problem.hessian_root(curvatures)
         self._inverse = np.linalg.inv(self._root)
-        self._whitened = problem._replace(inputs=problem.inputs @ self._inverse)
+        penalty = problem.penalty @ self._inverse if len(problem.penalty) else problem.penalty
+        self._whitened = problem._replace(inputs=problem.inputs @ self._inverse, penalty=penalty)
         self.stable_step = stable_step(self._whitened, descent.batching, curvatures, top_eigenvalue=1.0)
 
     @cached_property

@@ -2,48 +2,60 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from torchhw.regression.polynomials.terms import MAX_FITTED_TERMS, Term, count_terms, list_terms, product_runs
 
-_SAMPLED_ROWS = 512
 _BLOCK_CELLS = 2**17  # 1 MB, which stays in a core's cache
 _LEAST_BLOCK_ROWS = 256  # so that numpy's cost for each call stays small
 
 
 @dataclass(frozen=True, eq=False)
 class Basis:
-    """The terms of `(x - centres) / scales`, the constant first."""
+    """The terms of `(x - centres) / scales`, the constant first.
+
+    `centres` and `scales` have an entry for each column. A category's are 0 and 1: its cells are codes,
+    and its variables are the indicators of the codes 1, 2, …
+    """
 
     centres: np.ndarray
     scales: np.ndarray
     degree: int
+    indicators: Mapping[int, int] = field(default_factory=dict)  # how many each category has, by its place
 
-    @classmethod
-    def around(cls, inputs: np.ndarray, degree: int, centred: bool = True) -> "Basis":
-        """Any centre and scale near the data will do, so they come from a sample of the rows.
+    @cached_property
+    def variables(self) -> list[range]:
+        """Those of each column."""
+        spans, start = [], 0
+        for place in range(len(self.centres)):
+            spans.append(range(start, start := start + self.indicators.get(place, 1)))
+        return spans
 
-        A centre is one of the values and a scale a power of two, so that they add little rounding.
-        """
-        count_terms(inputs.shape[1], degree, MAX_FITTED_TERMS)
-        sample = np.sort(inputs[:: max(1, len(inputs) // _SAMPLED_ROWS)], axis=0)
-        centres = sample[len(sample) // 2] if centred else np.zeros(inputs.shape[1])
-        with np.errstate(invalid="ignore"):  # infinite cells are reported later
-            spreads = np.maximum(abs(sample[0] - centres), abs(sample[-1] - centres))
-        _, exponents = np.frexp(spreads)
-        return cls(centres, np.ldexp(1.0, exponents), degree)
+    def by_variable(self, by_column: np.ndarray) -> np.ndarray:
+        return np.repeat(by_column, list(map(len, self.variables))) if self.indicators else by_column
+
+    @cached_property
+    def _followers(self) -> list[int]:
+        spans = enumerate(self.variables)
+        return [span.stop if place in self.indicators else span.start for place, span in spans for _ in span]
 
     @cached_property
     def terms(self) -> list[Term]:
-        return list_terms(len(self.centres), self.degree)
+        numbers = len(self.centres) - len(self.indicators)
+        count_terms(numbers, self.degree, MAX_FITTED_TERMS, list(self.indicators.values()))
+        return list_terms(self._followers, self.degree)
+
+    @cached_property
+    def places(self) -> dict[Term, int]:
+        return {term: place for place, term in enumerate(self.terms)}
 
     @cached_property
     def _runs(self) -> list[list[int]]:
-        return product_runs(len(self.centres), self.degree).tolist()  # type: ignore[no-any-return]
+        return product_runs(self._followers, self.degree).tolist()  # type: ignore[no-any-return]
 
     def expand(self, inputs: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """The terms as (term, row): LAPACK's layout, and one in which every product is a long vector."""
@@ -51,41 +63,69 @@ class Basis:
         out[0] = 1.0
         with np.errstate(all="ignore"):  # callers report what is not finite
             if self.degree:
-                linear = out[1 : 1 + len(self.centres)]
-                linear[:] = inputs.T
-                linear -= self.centres[:, None]
-                linear *= 1 / self.scales[:, None]
+                self._write_variables(inputs, out[1 : 1 + len(self._followers)])
             for target, source, length, factor in self._runs:
                 np.multiply(out[source : source + length], out[factor], out=out[target : target + length])
         return out
+
+    def _write_variables(self, inputs: np.ndarray, out: np.ndarray) -> None:
+        columns = np.empty(inputs.T.shape) if self.indicators else out
+        columns[:] = inputs.T
+        columns -= self.centres[:, None]
+        columns *= 1 / self.scales[:, None]
+        if not self.indicators:
+            return
+        for place, span in enumerate(self.variables):
+            if place in self.indicators:
+                out[span.start : span.stop] = columns[place] == np.arange(1.0, len(span) + 1)[:, None]
+            else:
+                out[span.start] = columns[place]
 
     def blocks(self, inputs: np.ndarray) -> Iterator[np.ndarray]:
         """`expand`, a few rows at a time. No rows give one empty block."""
         rows = max(_LEAST_BLOCK_ROWS, _BLOCK_CELLS // len(self.terms))
         return (self.expand(inputs[start : start + rows]) for start in range(0, max(1, len(inputs)), rows))
 
-    def raw_weights(self, weights: np.ndarray) -> np.ndarray:
-        """The weights of the same polynomial on the terms of x itself.
+    def substitute(self, weights: np.ndarray, shifts: np.ndarray, factors: np.ndarray) -> np.ndarray:
+        """The weights of the same polynomial on the terms of v, where each variable is `shift + factor * v`.
 
-        One input at a time, the binomial theorem opens ((x - centre) / scale)^p into the sum over k of
-        C(p, k) (-centre)^k x^(p - k) / scale^p. The parts cancel heavily, so this is in extended precision.
+        One variable at a time, the binomial theorem opens each of its powers. `weights` may be a matrix
+        with a polynomial in each column: the identity gives the matrix of this change.
         """
-        place = {term: index for index, term in enumerate(self.terms)}
-        raw = weights.astype(np.longdouble)
-        for index, holders in enumerate(self._terms_by_input()):
-            centre, scale = np.longdouble(self.centres[index]), np.longdouble(self.scales[index])
-            for term, power in holders:  # lower degrees first, so each is scaled before it is added to
-                raw[place[term]] /= scale**power
-                first = term.index(index)
-                for k in range(1, power + 1):
-                    lower_term = term[:first] + term[first + k :]
-                    raw[place[lower_term]] += raw[place[term]] * float(math.comb(power, k)) * (-centre) ** k
+        new = weights.copy()
+        with np.errstate(all="ignore"):
+            for variable, holders in enumerate(self._terms_by_variable):
+                shift, factor = shifts[variable], factors[variable]
+                for term, power in holders:  # lower degrees first, so each is scaled before it is added to
+                    place, first = self.places[term], term.index(variable)
+                    for k in range(1, power + 1) if shift else ():
+                        share = float(math.comb(power, k)) * shift**k * factor ** (power - k)
+                        new[self.places[term[:first] + term[first + k :]]] += new[place] * share
+                    new[place] *= factor**power
+        return new
+
+    def raw_weights(self, weights: np.ndarray, origin: np.ndarray | float = 0.0) -> np.ndarray:
+        """The weights of the same polynomial on the terms of x itself, or of `x - origin`.
+
+        The parts cancel heavily, so one polynomial is converted in extended precision.
+        """
+        precision: type[np.floating] = np.longdouble if weights.ndim == 1 else np.float64
+        factors = 1 / self.scales.astype(precision)
+        shifts = (origin - self.centres.astype(precision)) * factors
+        raw = self.substitute(weights.astype(precision), self.by_variable(shifts), self.by_variable(factors))
         return raw.astype(np.float64) + 0.0  # adding 0 turns -0.0 into 0.0
 
-    def _terms_by_input(self) -> list[list[tuple[Term, int]]]:
-        """For each input, the terms that hold it, and to which power."""
-        holders: list[list[tuple[Term, int]]] = [[] for _ in self.centres]
+    def raw_gradient(self, gradient: np.ndarray) -> np.ndarray:
+        """A gradient by the weights on this basis, as that by the raw weights."""
+        shifts, factors = self.by_variable(self.centres), self.by_variable(self.scales)
+        with np.errstate(all="ignore"):
+            return np.asarray(gradient @ self.substitute(np.eye(len(gradient)), shifts, factors))
+
+    @cached_property
+    def _terms_by_variable(self) -> list[list[tuple[Term, int]]]:
+        """For each variable, the terms that hold it, and to which power."""
+        holders: list[list[tuple[Term, int]]] = [[] for _ in self._followers]
         for term in self.terms:
-            for index, power in Counter(term).items():
-                holders[index].append((term, power))
+            for variable, power in Counter(term).items():
+                holders[variable].append((term, power))
         return holders

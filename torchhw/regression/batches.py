@@ -1,0 +1,160 @@
+"""Rows to fit, a batch at a time, and how they are dealt to the held-out part and to folds."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from torchhw.errors import InputError
+from torchhw.regression.array_inputs import as_row_weights, as_vector, require_in_step, require_row_weights
+from torchhw.regression.columns import Columns, Schema, label
+from torchhw.regression.frames import columns_to_fit
+
+HELD_OUT = -1  # the part that is scored but not fitted. The others are the folds, from 0
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Some rows for `Regressor.fit_batches`. Each batch may list its own levels, in any order.
+
+    Attributes:
+        inputs: X, as numbers and codes.
+        targets: y, in float64.
+        weights: Each row's. By default 1.
+        parts: Each row's part: -1 if it is held out. By default 0.
+
+    Example:
+        >>> from torchhw.regression import Batch
+        >>> batch = Batch.of([[1.5, 4], [2.5, 8]], [3, 5], names=["x", "gears"], categorical=["gears"])
+        >>> batch.inputs.values.tolist(), batch.inputs.schema.levels
+        ([[1.5, 0.0], [2.5, 1.0]], {1: [4.0, 8.0]})
+    """
+
+    inputs: Columns
+    targets: np.ndarray
+    weights: np.ndarray | None = None
+    parts: np.ndarray | None = None
+
+    @classmethod
+    def of(
+        cls,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        names: Sequence[str] | None = None,
+        categorical: Sequence[str | int] = (),
+    ) -> "Batch":
+        """A batch of what `Regressor.fit` takes.
+
+        Args:
+            X: The inputs: a list, array, tensor or data frame.
+            y: The targets.
+            sample_weight: Each row's weight.
+            names: The names of X's columns. By default a data frame's own.
+            categorical: More columns to take as categories, by name or by place from 0.
+        """
+        inputs = columns_to_fit(X, names, categorical)
+        require_in_step(X=X, y=y, sample_weight=sample_weight)
+        return cls(inputs, as_vector(y, "y", len(inputs)), as_row_weights(sample_weight, len(inputs)))
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def take(self, rows: slice | np.ndarray) -> "Batch":
+        """Some of the rows.
+
+        Args:
+            rows: A slice, a mask, or their places.
+        """
+        weights, parts = (None if each is None else each[rows] for each in (self.weights, self.parts))
+        return Batch(self.inputs.take(rows), self.targets[rows], weights, parts)
+
+    def counted(self) -> "Batch":
+        """Without the rows of weight 0, which are as good as absent."""
+        if self.weights is None:
+            return self
+        require_row_weights(self.weights)
+        return self if self.weights.all() else self.take(self.weights > 0)
+
+    def training(self, without: int = HELD_OUT) -> "Batch":
+        """The rows that are not held out.
+
+        Args:
+            without: A fold to leave out too.
+        """
+        return self if self.parts is None else self.take((self.parts != HELD_OUT) & (self.parts != without))
+
+    def part(self, number: int) -> "Batch":
+        """The rows of one part.
+
+        Args:
+            number: A fold's, or `HELD_OUT`.
+        """
+        if self.parts is None:
+            return self.take(slice(None if number == 0 else 0))
+        return self.take(self.parts == number)
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
+    """All the rows as one batch, with the levels that occur, sorted. There must be a batch."""
+    schema = reduce(Schema.joined, (batch.inputs.own_schema() for batch in batches))
+
+    def chained(arrays: list[np.ndarray]) -> np.ndarray:
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+    def optional(arrays: list[np.ndarray | None], default: float) -> np.ndarray | None:
+        if all(array is None for array in arrays):
+            return None
+        return chained([np.full(len(b), default) if a is None else a for a, b in zip(arrays, batches)])
+
+    return Batch(
+        Columns(chained([batch.inputs.recoded(schema).values for batch in batches]), schema),
+        chained([batch.targets for batch in batches]),
+        optional([batch.weights for batch in batches], 1.0),
+        optional([batch.parts for batch in batches], 0),
+    )
+
+
+def hold_out(batches: Iterable[Batch], share: float, random: np.random.Generator) -> Iterator[Batch]:
+    """The batches with random rows marked as held out: `round(share * rows)` of them in all.
+
+    A level's first row is never held out, since a level that was not fitted could not be scored.
+    """
+    if not 0 <= share < 1:
+        raise InputError(f"holdout is a share of the rows, at least 0 and below 1; got {share}")
+    rows = held = 0
+    seen: set[tuple[int, str]] = set()
+    for batch in map(Batch.counted, batches):
+        rows += len(batch)
+        order = random.permutation(len(batch))
+        order = order[~_brings_a_new_level(batch.inputs, seen)[order]]
+        chosen = order[: round(share * rows) - held]
+        held += len(chosen)
+        parts = np.zeros(len(batch), np.intp)
+        parts[chosen] = HELD_OUT
+        yield replace(batch, parts=parts)
+
+
+def _brings_a_new_level(inputs: Columns, seen: set[tuple[int, str]]) -> np.ndarray:
+    """Whether each row does. Its levels are added to `seen`."""
+    is_first = np.zeros(len(inputs), bool)
+    for place, levels in inputs.schema.levels.items():
+        if all((place, label(level)) in seen for level in levels):
+            continue
+        for code, row in zip(*np.unique(inputs.codes(place), return_index=True)):
+            is_first[row] |= (place, label(levels[code])) not in seen
+            seen.add((place, label(levels[code])))
+    return is_first
+
+
+def deal_folds(batches: Iterable[Batch], folds: int, random: np.random.Generator) -> Iterator[Batch]:
+    """The batches with their training rows dealt at random to folds, whose sizes differ by 1 at most."""
+    dealt = 0
+    for batch in batches:
+        parts = np.zeros(len(batch), np.intp) if batch.parts is None else batch.parts.copy()
+        training = np.flatnonzero(parts != HELD_OUT)
+        parts[training] = (dealt + random.permutation(len(training))) % folds
+        dealt += len(training)
+        yield replace(batch, parts=parts)

@@ -1,0 +1,87 @@
+"""Choosing a polynomial's degree by cross-validation."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from torchhw.regression.closed_form.triangle import Triangle
+from torchhw.regression.columns import Schema
+from torchhw.regression.polynomials.terms import number_of_terms
+from torchhw.regression.settings import Settings
+
+# How far the search goes by default. A row costs terms² operations, and a curve is worth looking harder for.
+_HIGHEST_DEGREE = 10
+_MOST_TERMS = 500
+_MOST_QUADRATIC_TERMS = 2_000
+_NEGLIGIBLE_RESIDUAL = 1e-8  # as a share of the lowest degree's: what is left of a perfect fit
+
+
+class DegreeScore(NamedTuple):
+    """How well the polynomial of one degree fits. No loss here includes a ridge penalty.
+
+    Attributes:
+        degree: The polynomial's degree.
+        terms: How many terms it has, the constant included.
+        loss: The mean loss on the training rows.
+        holdout_loss: The mean loss on the held-out rows, or None if there are none.
+        cv_loss: The mean loss on each fold of a fit to the other folds, or None if it was not measured.
+        cv_error: The standard error of `cv_loss`.
+
+    Example:
+        >>> from torchhw.regression import Regressor
+        >>> model = Regressor("auto", max_degree=2).fit(range(10), [x * x for x in range(10)])
+        >>> [(each.degree, round(each.loss, 6)) for each in model.degrees_]
+        [(0, 721.05), (1, 52.8), (2, 0.0)]
+    """
+
+    degree: int
+    terms: int
+    loss: float
+    holdout_loss: float | None = None
+    cv_loss: float | None = None
+    cv_error: float | None = None
+
+
+def highest_degree(settings: Settings, schema: Schema) -> int:
+    """The degree that was asked for, or the highest that the search tries."""
+    if isinstance(settings.degree, int):
+        return settings.degree
+    if settings.max_degree is not None:
+        return settings.max_degree
+    indicators = list(schema.indicators.values())
+
+    def is_affordable(degree: int) -> bool:
+        terms = number_of_terms(schema.width - len(indicators), degree, indicators)
+        return terms <= (_MOST_QUADRATIC_TERMS if degree == 2 else _MOST_TERMS)
+
+    return max(filter(is_affordable, range(2, _HIGHEST_DEGREE + 1)), default=1)
+
+
+def all_but_one(folds: Sequence[Triangle]) -> Iterator[Triangle]:
+    """For each fold, the others together: those before it, and those after it."""
+    before = list(accumulate(folds[:-1]))
+    after = list(accumulate(folds[:0:-1]))[::-1]
+    yield after[0]
+    yield from (earlier + later for earlier, later in zip(before, after[1:]))
+    yield before[-1]
+
+
+def mean_and_error(losses: Sequence[float], folds: Sequence[Triangle]) -> tuple[float, float]:
+    """Of the folds' losses. In the mean, each counts by the weight of its rows."""
+    with np.errstate(all="ignore"):
+        mean = np.average(losses, weights=[fold.root_weight**2 for fold in folds])
+        error = np.std(np.divide(losses, mean or 1), ddof=1) * mean / math.sqrt(len(losses))
+    return (float(mean), float(error)) if np.isfinite(mean) else (math.inf, 0.0)
+
+
+def choose_degree(scores: Sequence[DegreeScore], power: int) -> int:
+    """The lowest degree whose cross-validated loss is within one standard error of the best."""
+    measured = [
+        (each.cv_loss, each.cv_error or 0.0, each.degree) for each in scores if each.cv_loss is not None
+    ]
+    best, error, _ = min(measured)
+    good_enough = best + error + _NEGLIGIBLE_RESIDUAL**power * scores[0].loss
+    return min(degree for loss, _, degree in measured if loss <= good_enough)

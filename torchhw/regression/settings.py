@@ -1,0 +1,105 @@
+"""`Regressor`'s arguments, checked and frozen, so that changing them later cannot change a fitted model."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from torchhw.errors import InputError, require_choice, require_count, require_non_negative
+from torchhw.regression.losses import Loss
+from torchhw.regression.polynomials.terms import MAX_DEGREE
+from torchhw.runtime.device_choice import resolve_device
+
+METHODS = ("auto", "exact", "bgd", "mbgd")
+MAX_FOLDS = 100  # each holds a triangle
+_DEFAULT_FOLDS = 5
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`Regressor` explains each. Those with defaults are not in a version 1 model file."""
+
+    degree: int | str
+    method: str
+    loss: str
+    link: str
+    fit_intercept: bool
+    lr: float | None
+    epochs: int | None
+    decay: float
+    batch_size: int
+    seed: int | None
+    device: str
+    distributed: bool
+    ridge: float = 0.0
+    categorical: tuple[str | int, ...] = ()
+    folds: int | None = None
+    max_degree: int | None = None
+
+    @classmethod
+    def of(cls, params: Mapping[str, Any]) -> "Settings":
+        plain = {name: _plain(value) for name, value in params.items()}
+        listed = plain.get("categorical")
+        is_one = listed is not None and (isinstance(listed, str) or not isinstance(listed, Iterable))
+        plain["categorical"] = () if listed is None else tuple(map(_plain, [listed] if is_one else listed))
+        return cls(**plain)
+
+    def __post_init__(self) -> None:
+        self._check_degree()
+        require_choice("method", self.method, METHODS)
+        if not self.objective.is_least_squares and self.method == "exact":
+            raise InputError(
+                "only the squared loss with the identity link has a closed form; use method auto"
+            )
+        if not isinstance(self.ridge, Real):
+            raise InputError(f"ridge must be a number; got {self.ridge!r}")
+        require_non_negative("ridge", self.ridge)
+        require_count("batch_size", self.batch_size)
+        if self.epochs is not None:
+            require_count("epochs", self.epochs, 0)
+        if self.decay and self.lr is None:
+            raise InputError("decay needs a step size to decay: give lr too")
+        if self.device != "cpu":  # any other name needs torch, which is slow to import
+            resolve_device(self.device)
+
+    def _check_degree(self) -> None:
+        if not isinstance(self.degree, str):
+            require_count("degree", self.degree, 0, MAX_DEGREE)
+        elif not self.chooses_degree:
+            raise InputError(f"degree must be a whole number or 'auto'; got {self.degree!r}")
+        if self.folds is not None:
+            require_count("folds", self.folds, 2, MAX_FOLDS)
+        if self.max_degree is not None:
+            require_count("max_degree", self.max_degree, 1, MAX_DEGREE)
+            if not self.chooses_degree:
+                raise InputError("max_degree limits the search for a degree: give degree='auto' too")
+
+    @property
+    def objective(self) -> Loss:
+        return Loss.named(self.loss, self.link)
+
+    @property
+    def chooses_degree(self) -> bool:
+        return self.degree == "auto"
+
+    @property
+    def lowest_degree(self) -> int:
+        return 0 if self.fit_intercept else 1  # degree 0 is the intercept alone
+
+    @property
+    def fold_count(self) -> int:
+        """0 if there is no cross-validation."""
+        return self.folds or (_DEFAULT_FOLDS if self.chooses_degree else 0)
+
+    @property
+    def chosen_method(self) -> str:
+        if self.method != "auto":
+            return self.method
+        return "exact" if self.objective.is_least_squares else "bgd"
+
+
+def _plain(value: Any) -> Any:
+    """numpy's scalars, as from a search's grid, cannot be saved."""
+    return value.item() if isinstance(value, np.generic) else value

@@ -1,0 +1,115 @@
+"""A fit's table of coefficients."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchhw.regression.columns import label
+from torchhw.regression.fitted import Fitted
+from torchhw.report.result_table import ResultTable, ShownAsTable
+
+_MOST_NAMED = 8  # in a note
+_LEAST_P_VALUE = 1e-300  # a smaller one may have been rounded to 0
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Summary(ShownAsTable):
+    """What `Regressor.summary` returns. It shows as a table, in a terminal and in a notebook.
+
+    A long table is shown without its middle rows. The attributes hold all of them.
+
+    Attributes:
+        title: What was fitted.
+        terms: The terms' names.
+        weights: Each term's weight.
+        standard_errors: Each weight's, or None where they are not defined.
+        intervals: Each weight's lower and upper bound, in a row, or None.
+        p_values: Each weight's, or None.
+        level: That of the intervals.
+        notes: The lines below the table.
+
+    Example:
+        >>> from torchhw.regression import Regressor
+        >>> Regressor().fit([1, 2, 3, 4], [3, 5, 7, 12]).summary()
+        Fit to 4 rows, method exact
+        term  weight  std. error      2.5%    97.5%       p
+        1       -0.5     1.42302  -6.62278  5.62278   0.759
+        x1       2.9    0.519615  0.664276  5.13572  0.0306
+        Mean squared loss 0.675, R² 0.939665, adjusted R² 0.909497, 2 degrees of freedom.
+    """
+
+    title: str
+    terms: list[str]
+    weights: np.ndarray
+    standard_errors: np.ndarray | None
+    intervals: np.ndarray | None
+    p_values: np.ndarray | None
+    level: float
+    notes: list[str]
+
+    def _table(self) -> ResultTable:
+        columns = {"term": self.terms, "weight": _cells(self.weights)}
+        if self.standard_errors is not None and self.intervals is not None and self.p_values is not None:
+            tail = 100 * (1 - self.level) / 2
+            columns["std. error"] = _cells(self.standard_errors)
+            columns[f"{tail:.8g}%"], columns[f"{100 - tail:.8g}%"] = map(_cells, self.intervals.T)
+            columns["p"] = list(map(_p_value, self.p_values))
+        return ResultTable(self.title, list(columns), list(zip(*columns.values())), self.notes)
+
+
+def _cells(numbers: np.ndarray) -> list[str]:
+    return ["-" if math.isnan(number) else f"{number:.6g}" for number in numbers]
+
+
+def _p_value(p: float) -> str:
+    if math.isnan(p):
+        return "-"
+    return f"<{_LEAST_P_VALUE:g}" if p < _LEAST_P_VALUE else f"{p:.3g}"
+
+
+def title_of(fitted: Fitted) -> str:
+    results = fitted.results
+    target = f" of {results.target_name_}" if results.target_name_ else ""
+    rows = f" to {results.n_rows_:,} rows" if results.n_rows_ else ""
+    return f"Fit{target}{rows}, method {results.method_}"
+
+
+def notes_on(fitted: Fitted) -> Iterator[str]:
+    settings, results, schema = fitted.settings, fitted.results, fitted.schema
+    yield ", ".join(_measures(fitted)) + "."
+    if settings.objective.exp_link:
+        yield "The prediction is the exponential of the weighted terms' sum."
+    if settings.ridge:
+        yield f"Ridge {settings.ridge:g} adds {results.penalty_:.6g} to that loss."
+    if settings.chooses_degree:
+        highest = results.degrees_[-1].degree
+        yield f"Degree {fitted.basis.degree} was chosen by cross-validation, of those up to {highest}."
+    if bases := [
+        f"{schema.name(place)}={label(levels[0])}" for place, levels in sorted(schema.levels.items())
+    ]:
+        yield f"Base levels: {_listed(bases)}."
+    if schema.dates:
+        yield f"In days since 1970-01-01: {_listed(list(map(schema.name, sorted(schema.dates))))}."
+    if results.dependent_:
+        yield f"Left out as redundant: {_listed(list(results.dependent_))}."
+    if results.no_uncertainty_:
+        yield f"No standard errors: {results.no_uncertainty_}."
+    yield from (f"Warning: {message}." for message in results.warnings_)
+
+
+def _measures(fitted: Fitted) -> Iterator[str]:
+    results = fitted.results
+    yield f"Mean {fitted.settings.loss} loss {results.loss_:.6g}"
+    if results.r2_ is not None:
+        yield f"R² {results.r2_:.6f}"
+    if fitted.uncertainty is not None:
+        freedom = fitted.uncertainty.freedom
+        yield f"adjusted R² {results.adjusted_r2_:.6f}"
+        yield f"{freedom:,} {'degree' if freedom == 1 else 'degrees'} of freedom"
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
