@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchhw.errors import InputError
 from torchhw.regression.closed_form.triangle import Triangle
 from torchhw.regression.columns import Schema
 from torchhw.regression.polynomials.terms import number_of_terms
@@ -16,6 +17,7 @@ from torchhw.regression.settings import Settings
 _HIGHEST_DEGREE = 10
 _MOST_TERMS = 500
 _MOST_QUADRATIC_TERMS = 2_000
+_MOST_DECADES = 280  # of a loss, either side of 1
 _NEGLIGIBLE_RESIDUAL = 1e-8  # as a share of the lowest degree's: what is left of a perfect fit
 
 
@@ -58,6 +60,14 @@ def highest_degree(settings: Settings, schema: Schema) -> int:
         return terms <= (_MOST_QUADRATIC_TERMS if degree == 2 else _MOST_TERMS)
 
     return max(filter(is_affordable, range(2, _HIGHEST_DEGREE + 1)), default=1)
+
+
+def require_comparable_losses(target_deviation: float, power: int) -> None:
+    """Losses that all overflow, or all round to 0, would tie."""
+    if target_deviation and power * abs(math.log10(target_deviation)) > _MOST_DECADES:
+        raise InputError(
+            "the loss is beyond float64's range, so degrees cannot be compared; rescale the target"
+        )
 
 
 def all_but_one(folds: Sequence[Triangle]) -> Iterator[Triangle]:

@@ -21,6 +21,7 @@ from torchhw.regression.degree_choice import (
     choose_degree,
     highest_degree,
     mean_and_error,
+    require_comparable_losses,
 )
 from torchhw.regression.fitted import Fitted, Results
 from torchhw.regression.measuring import measure, r_squared
@@ -168,6 +169,7 @@ class _Fitter:
         degrees = list(range(min(settings.lowest_degree, highest.degree), highest.degree + 1))
         if not settings.chooses_degree:
             return degrees
+        require_comparable_losses(training.target_deviation, settings.objective.power)
         # The search stops where a degree adds no term, or a fold's fit would have too few rows.
         fewest_rows = training.rows - max(fold.rows for fold in self.reduction.folds.values())
         sizes = [len(term) for term in highest.terms]
@@ -218,7 +220,8 @@ def _in_place_of(trial: DegreeScore, final: DegreeScore) -> DegreeScore:
 def _gradient_norm(estimate: _Estimate, gradient: np.ndarray, intercept: bool) -> float:
     """By the raw weights, the penalty included."""
     penalty = estimate.solution.penalty
-    raw = estimate.solution.basis.raw_gradient(gradient + 2 * (penalty @ estimate.weights) @ penalty)
+    with np.errstate(all="ignore"):  # raw powers may overflow where scaled ones do not
+        raw = (gradient + 2 * (penalty @ estimate.weights) @ penalty) @ estimate.solution.basis.from_raw()
     return math.hypot(*(raw if intercept else raw[1:]))
 
 

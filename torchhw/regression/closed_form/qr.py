@@ -2,13 +2,15 @@
 
 import ctypes
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from torchhw.runtime.threads import over_ranges
+
+_FEWEST_COLUMNS_FOR_BLAS_THREADS = 32  # with fewer, stopping its threads costs more than it saves
 
 Fill = Callable[[slice, np.ndarray], object]  # writes those rows of the matrix as (column, row)
 
@@ -27,21 +29,25 @@ def triangle(fill: Fill, rows: int, columns: int) -> np.ndarray:
             _absorb(upper, block)
         return upper
 
-    threaded = rows >= 4 * block_rows
-    with _blas().limit(limits=1) if threaded else nullcontext():
+    with _one_blas_thread(rows >= 4 * block_rows or columns >= _FEWEST_COLUMNS_FOR_BLAS_THREADS):
         upper, *others = over_ranges(reduce, rows, 2 * block_rows)
         for other in others:
             _absorb(upper, other.T)
     return upper
 
 
-def stacked(upper: np.ndarray, *matrices: np.ndarray) -> np.ndarray:
-    """The R of the triangle `upper` on top of the matrices' rows."""
+def stacked(upper: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """The R of the triangle `upper` on top of the matrix's rows."""
     upper = np.array(upper, order="F")
-    for matrix in matrices:
-        if len(matrix):
+    if len(matrix):
+        with _one_blas_thread(len(upper) >= _FEWEST_COLUMNS_FOR_BLAS_THREADS):
             _absorb(upper, np.array(matrix.T, order="C"))
     return upper
+
+
+def _one_blas_thread(is_needed: bool) -> AbstractContextManager[object]:
+    """BLAS's own threads meet after every narrow panel, which on a busy machine takes many times longer."""
+    return _blas().limit(limits=1) if is_needed else nullcontext()
 
 
 def _absorb(upper: np.ndarray, block: np.ndarray) -> None:

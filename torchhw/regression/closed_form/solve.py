@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from torchhw.errors import InputError
 from torchhw.regression.array_inputs import as_examples, like, require_finite
 from torchhw.regression.batches import Batch, joined
 from torchhw.regression.closed_form.dependence import Independent, independent_columns
@@ -25,7 +26,6 @@ _EPSILON = float(np.finfo(np.float64).eps)
 # Generous counts of the roundings in a term's column.
 _ROUNDINGS_IN_QR = 64
 _ROUNDINGS_IN_AN_INPUT = 4  # it may have been computed before it was stored
-_LEAST_SHORTENING = 1e-11  # a change that shortens the raw weights by less than this share is rounding
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,19 +170,22 @@ def _rounding_noise(rows: Triangle) -> np.ndarray:
 def _shortening(basis: Basis, columns: Independent) -> np.ndarray:
     """From weights on the kept terms, those that predict the same with the shortest raw weights.
 
-    A dependent term less its mix of kept ones is 0 on every row, so any amount of it can be added.
+    On the rows, a dependent term is a mix of kept ones. So weights w act as `folding @ w` on the kept terms.
     """
-    from scipy.linalg import lstsq
-
-    kept = np.zeros((len(basis.terms), len(columns.kept)))
-    kept[columns.kept, range(len(columns.kept))] = 1.0
-    unseen = np.zeros((len(basis.terms), len(columns.mixes)))
-    for place, (term, mix) in enumerate(columns.mixes.items()):
-        unseen[term, place], unseen[columns.kept[: len(mix)], place] = 1.0, -mix
-    unseen /= np.linalg.norm(basis.raw_weights(unseen)[1:], axis=0)
-    raw_unseen, raw_kept = basis.raw_weights(unseen)[1:], basis.raw_weights(kept)[1:]
-    amounts, *_ = lstsq(raw_unseen, raw_kept, cond=_LEAST_SHORTENING, lapack_driver="gelsy")
-    return np.asarray(kept - unseen @ amounts)
+    kept, dependent = columns.kept, list(columns.mixes)
+    folding = np.zeros((len(kept), len(basis.terms)))
+    folding[:, kept] = np.eye(len(kept))
+    for term, mix in columns.mixes.items():
+        folding[: len(mix), term] = mix
+    slopes = np.flatnonzero(kept)  # the places of all but the constant, whose weight may be of any size
+    from_raw = basis.from_raw()[:, 1:]
+    if not np.isfinite(from_raw).all():
+        raise InputError(f"the terms of degree {basis.degree} overflow float64; lower the degree")
+    shortest = np.zeros(folding.T.shape)
+    shortest[np.ix_(dependent, slopes)] = from_raw[dependent] @ np.linalg.pinv(folding[slopes] @ from_raw)
+    # The kept terms make up the rest, so the fit is exact even where raw powers are ill-conditioned.
+    shortest[kept] = np.eye(len(kept)) - folding @ shortest
+    return shortest
 
 
 def _correction(batch: Batch, rows: Triangle, columns: Independent, weights: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from torchhw.regression.descent.gradient import TINY, Problem
 
 _GAP_TOLERANCE = 1e-5  # as a share of the loss
-_NEGLIGIBLE_RESIDUAL = 1e-8  # as a share of the targets' spread: half of float64's digits
+_NEGLIGIBLE_RESIDUAL = 1e-8  # as a share of the targets' range: half of float64's digits
 _ROUNDED_RESIDUAL = 4e-15  # as a share of the targets themselves: about 16 roundings
 _SAMPLED_ROWS = 1024
 _SAMPLING_MARGIN = 4  # how far a sample of the rows may overstate a gain
@@ -44,9 +44,9 @@ def has_converged(problem: Problem, weights: np.ndarray, loss: float, gradient: 
 
 def _negligible_loss(problem: Problem) -> float:
     """That of a perfect fit. Targets far from 0 excuse no more than their rounding."""
-    power = problem.loss.power
-    loss_of_mean = problem.mean_power(problem.targets - problem.weighted(problem.targets).mean())
-    return _NEGLIGIBLE_RESIDUAL**power * loss_of_mean + _ROUNDED_RESIDUAL**power * problem.loss_of_zero()
+    low, high = problem.targets.min(), problem.targets.max()
+    residual = _NEGLIGIBLE_RESIDUAL * (high - low) + _ROUNDED_RESIDUAL * max(-low, high)
+    return float(residual**problem.loss.power)
 
 
 def _gain_along_gradient(problem: Problem, gradient: np.ndarray) -> float:

@@ -56,11 +56,7 @@ class Problem(NamedTuple):
 
     def loss_of_zero(self) -> float:
         """The mean loss of predicting 0 everywhere, which gives the scale of a loss on these targets."""
-        return self.mean_power(self.targets)
-
-    def mean_power(self, residuals: np.ndarray) -> float:
-        """The mean loss that these residuals would have."""
-        squares = residuals**2
+        squares = self.targets**2
         weighted = self.weighted(squares)
         total = weighted @ squares if self.loss.power == 4 else weighted.sum()  # far faster than `** 4`
         return float(total) / len(squares)

@@ -115,11 +115,10 @@ class Basis:
         raw = self.substitute(weights.astype(precision), self.by_variable(shifts), self.by_variable(factors))
         return raw.astype(np.float64) + 0.0  # adding 0 turns -0.0 into 0.0
 
-    def raw_gradient(self, gradient: np.ndarray) -> np.ndarray:
-        """A gradient by the weights on this basis, as that by the raw weights."""
+    def from_raw(self) -> np.ndarray:
+        """The matrix that turns raw weights into those on this basis."""
         shifts, factors = self.by_variable(self.centres), self.by_variable(self.scales)
-        with np.errstate(all="ignore"):
-            return np.asarray(gradient @ self.substitute(np.eye(len(gradient)), shifts, factors))
+        return self.substitute(np.eye(len(self.terms)), shifts, factors)
 
     @cached_property
     def _terms_by_variable(self) -> list[list[tuple[Term, int]]]:

@@ -1,0 +1,79 @@
+"""Model files. Those in tests/stored were saved once, and must never be written again."""
+
+import datetime as dt
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+from torchhw import InputError
+from torchhw.regression import Regressor
+
+STORED = Path(__file__).parents[1] / "stored"
+DAYS, SOLD = [0, 1, 3, 4, 7, 8, 9, 12], pd.Series([3, 8, 5, 11, 12, 13, 19, 17], name="sold")
+FRAME = pd.DataFrame(
+    {
+        "day": [dt.date(1970, 1, 1) + dt.timedelta(days) for days in DAYS],
+        "shop": ["café", "bar"] * 4,
+        "tills": [2, 2, 10, 10, 2, 10, 2, 10],
+        "sale": [False, False, True, False, True, True, False, False],
+    }
+)
+
+
+def fitted():
+    model = Regressor(categorical=["tills"]).fit(FRAME, SOLD)
+    model.table_width_ = 5
+    return model
+
+
+def test_version_2():
+    model = Regressor.load(STORED / "regression-2.safetensors")
+    terms = np.c_[np.ones(8), DAYS, FRAME.shop == "café", FRAME.tills == 10, FRAME.sale]
+    theirs = sm.OLS(SOLD.to_numpy(), terms).fit()
+    assert model.terms_ == ["1", "day", "shop=café", "tills=10", "sale=True"]
+    assert (model.target_name_, model.table_width_, model.dates_) == ("sold", 5, ["day"])
+    assert model.predict(FRAME) == pytest.approx(theirs.fittedvalues)
+    assert model.standard_errors_ == pytest.approx(theirs.bse)
+    assert model.predict_interval(FRAME) == pytest.approx(theirs.get_prediction().conf_int(obs=True))
+
+
+def test_version_1_has_no_intervals_and_can_be_saved_again():
+    Regressor.load(STORED / "regression-1.safetensors").save("again")
+    for path in (STORED / "regression-1.safetensors", "again"):
+        model = Regressor.load(path)
+        assert model.equation() == "y = 1 + 2 * x + 3 * x^2"
+        assert model.standard_errors_ is None and "version 1" in repr(model.summary())
+        with pytest.raises(InputError, match=r"version 1.*fit it again"):
+            model.predict_interval([10])
+
+
+@pytest.mark.parametrize("model", [fitted(), Regressor("auto", ridge=0.1).fit(FRAME, SOLD)])
+def test_all_that_a_fit_found_comes_back(model):
+    def found(model):
+        return {name: repr(value) for name, value in vars(model).items() if name.endswith("_")}
+
+    model.save("m")
+    loaded = Regressor.load("m")
+    assert found(loaded) == found(model) and repr(loaded.summary()) == repr(model.summary())
+    assert (loaded.predict(FRAME) == model.predict(FRAME)).all()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"levels": {"1": ["bar"]}}, {"dates": [9]}, {"degree": 2}, {"inputs": ["a"]}, {"uncertainty": {}}],
+)
+def test_a_file_that_contradicts_itself_is_damaged(change):
+    fitted().save("m")
+    with safe_open("m", "numpy") as file:
+        metadata = file.metadata()
+    save_file(
+        load_file("m"), "bad", metadata | {"settings": json.dumps(json.loads(metadata["settings"]) | change)}
+    )
+    with pytest.raises(InputError, match="damaged"):
+        Regressor.load("bad")
