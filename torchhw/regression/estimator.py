@@ -1,10 +1,11 @@
 """`Regressor`: its settings and how to fit it. `predictor.py` has what it can do once fitted."""
 
+import inspect
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, fields
 from typing import Any, Self
 
-from torchhw.errors import InputError
+from torchhw.errors import InputError, require_choice
 from torchhw.progress import Callback, silent
 from torchhw.regression.batches import Batch
 from torchhw.regression.fit_warning import warn
@@ -199,3 +200,28 @@ class Regressor(Predictor, Conventions):
         model = cls(**asdict(fitted.settings))
         model._adopt(fitted)
         return model
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The constructor's arguments, by name.
+
+        Args:
+            deep: scikit-learn passes it. It changes nothing, as this model holds no other.
+        """
+        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
+
+    def set_params(self, **params: Any) -> Self:
+        """Change some of the constructor's arguments for the next `fit`, and return this model.
+
+        Args:
+            **params: The new values, by name.
+        """
+        for name, value in params.items():
+            require_choice("a parameter's name", name, self.get_params())
+            setattr(self, name, value)
+        return self
+
+    def __repr__(self) -> str:
+        defaults = inspect.signature(type(self)).parameters
+        params = self.get_params().items()
+        changed = (f"{name}={x!r}" for name, x in params if repr(x) != repr(defaults[name].default))
+        return f"{type(self).__name__}({', '.join(changed)})"

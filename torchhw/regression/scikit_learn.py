@@ -1,6 +1,5 @@
 """scikit-learn's conventions, without needing it: it is imported only where it is the caller."""
 
-import inspect
 import sys
 import warnings
 from functools import cache
@@ -8,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from torchhw.errors import InputError, require_choice
+from torchhw.errors import InputError
 
 
 class NotFittedError(InputError, AttributeError):
@@ -39,32 +38,7 @@ def warn_of_a_column(y: Any) -> None:
 
 
 class Conventions:
-    """What pipelines and searches ask of a regressor. Its parameters are its constructor's arguments."""
-
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The constructor's arguments, by name.
-
-        Args:
-            deep: scikit-learn passes it. It changes nothing, as this model holds no other.
-        """
-        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
-
-    def set_params(self, **params: Any) -> Self:
-        """Change some of the constructor's arguments for the next `fit`, and return this model.
-
-        Args:
-            **params: The new values, by name.
-        """
-        for name, value in params.items():
-            require_choice("a parameter's name", name, self.get_params())
-            setattr(self, name, value)
-        return self
-
-    def __repr__(self) -> str:
-        defaults = inspect.signature(type(self)).parameters
-        params = self.get_params().items()
-        changed = (f"{name}={x!r}" for name, x in params if repr(x) != repr(defaults[name].default))
-        return f"{type(self).__name__}({', '.join(changed)})"
+    """What pipelines and searches ask of a regressor, beyond its parameters."""
 
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import RegressorTags, Tags, TargetTags

@@ -169,8 +169,8 @@ def _draw_curve_for_each_level(axes: Axes, fit: _Fit, samples: list[_Sample], nu
     """Each over the range of its own rows. `number` is the numeric input's place: 0 or 1."""
     ((name, levels),), category = fit.model.levels_.items(), 1 - number
     for sample in samples:
-        colours = [f"C{code:.0f}" for code in sample.inputs[:, category]]
-        axes.scatter(sample.inputs[:, number], sample.targets, **sample.style | {"color": colours})
+        colours: dict[str, Any] = {"color": [f"C{code:.0f}" for code in sample.inputs[:, category]]}
+        axes.scatter(sample.inputs[:, number], sample.targets, **sample.style | colours)
     axes.set_ylim(axes.get_ylim())
     inputs = np.concatenate([sample.inputs for sample in samples])
     curves, labels = [], []

@@ -182,7 +182,9 @@ def _shortening(basis: Basis, columns: Independent) -> np.ndarray:
     if not np.isfinite(from_raw).all():
         raise InputError(f"the terms of degree {basis.degree} overflow float64; lower the degree")
     shortest = np.zeros(folding.T.shape)
-    shortest[np.ix_(dependent, slopes)] = from_raw[dependent] @ np.linalg.pinv(folding[slopes] @ from_raw)
+    shortest[np.ix_(np.array(dependent), slopes)] = from_raw[dependent] @ np.linalg.pinv(
+        folding[slopes] @ from_raw
+    )
     # The kept terms make up the rest, so the fit is exact even where raw powers are ill-conditioned.
     shortest[kept] = np.eye(len(kept)) - folding @ shortest
     return shortest
