@@ -70,7 +70,7 @@ def test_a_high_degree_on_a_sorted_stream_keeps_its_digits(intercept):
     degree = 20 if intercept else 8
     model = Regressor(degree, fit_intercept=intercept).fit_batches(batches)
     expected = y if intercept else Regressor(degree, fit_intercept=False).fit(x, y).predict(x)
-    assert abs(model.predict(x) - expected).max() < 1e-9
+    assert abs(model.predict(x) - expected).max() < 1e-9 and model.dependent_ == {}
 
 
 @pytest.mark.parametrize("options", [{}, {"ridge": 0.1}, {"method": "bgd"}, {"loss": "quartic"}])
