@@ -33,6 +33,12 @@ ALL_MODULES = [
 ]
 
 
+def own_members(kind):
+    """With those that it inherits from classes of ours."""
+    ours = [base for base in reversed(kind.__mro__) if base.__module__.startswith("torchhw.")]
+    return {name: raw for base in ours for name, raw in vars(base).items()}
+
+
 def public_objects():
     """Each exported class and function, and the public methods and properties that we wrote for it."""
     for module in map(import_module, PUBLIC_MODULES):
@@ -41,7 +47,7 @@ def public_objects():
             if inspect.isclass(value) or inspect.isfunction(value):
                 yield f"{module.__name__}.{name}", value
             if inspect.isclass(value):
-                for member, raw in vars(value).items():
+                for member, raw in own_members(value).items():
                     kinds = (classmethod, staticmethod, property, cached_property)
                     is_public = not member.startswith("_") and member != "rule"  # its class explains a rule
                     if is_public and (inspect.isfunction(raw) or isinstance(raw, kinds)):

@@ -1,18 +1,30 @@
 """Interpolated, modified Kneser-Ney as a yardstick: python kneser_ney.py TRAIN TEST [word|char]
 
 Words that the training text has only once become <unk> in both texts, unless it has <unk> already.
-So neither model has to guess how likely a new word is.
+So no model has to guess how likely a new word is, or to spell it.
+
+Beside recall stands Kneser-Ney mixed with caches of the same length: of single tokens, of pairs and of
+triples. The mixture's weights are fitted on the training text's last tenth, under a model of the rest.
 """
 
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
 from torchhw import lm
+from torchhw.lm.text import some_lines
+
+RECALL = 1000
 
 
-def perplexity(train: lm.Corpus, test: lm.Corpus, order: int = 5) -> float:
+def perplexity(train: lm.Corpus, test: lm.Corpus) -> float:
+    return float(np.exp(-np.log(kneser_ney(train, test)).mean()))
+
+
+def kneser_ney(train: lm.Corpus, test: lm.Corpus, order: int = 5) -> np.ndarray:
+    """The probability of each of the test's events."""
     ids, size, events = np.append(train.ids, test.ids), len(train.vocabulary), len(train)
     history = np.hstack([train.history(order - 1), test.history(order - 1)])
     contexts, grams = [np.zeros(len(ids), np.int64)], [ids.astype(np.int64)]
@@ -40,7 +52,39 @@ def perplexity(train: lm.Corpus, test: lm.Corpus, order: int = 5) -> float:
         totals, spared = (np.bincount(context_of, x)[context[events:]] for x in (counts, discounts))
         mixed = ((counts - discounts)[gram[events:]] + spared * probabilities) / totals.clip(min=1)
         probabilities = np.where((totals > 0) & real[gram[events:]], mixed, probabilities)
-    return float(np.exp(-np.log(probabilities).mean()))
+    return probabilities
+
+
+def times_in_window(keys: np.ndarray) -> np.ndarray:
+    """How often each key occurs among the RECALL before it."""
+    places = np.arange(len(keys))
+    rows = np.unique(keys, return_inverse=True)[1] * len(keys)
+    ordered = np.sort(rows + places)
+    return np.searchsorted(ordered, rows + places) - np.searchsorted(
+        ordered, rows + (places - RECALL).clip(min=0)
+    )
+
+
+def with_caches(train: lm.Corpus, test: lm.Corpus) -> np.ndarray:
+    """A row for Kneser-Ney and for each cache. One that has not seen its context repeats the row above."""
+    size, rows = len(train.vocabulary), [kneser_ney(train, test)]
+    contexts = np.zeros(len(test), np.int64)
+    for lag in (1, 2, 3):
+        seen = times_in_window(contexts)
+        rows.append(
+            np.where(seen > 0, times_in_window(contexts * size + test.ids) / seen.clip(min=1), rows[-1])
+        )
+        contexts = contexts * size + np.append(np.zeros(lag, np.int64), test.ids[:-lag])
+    return np.array(rows)
+
+
+def cached_perplexity(train: lm.Corpus, test: lm.Corpus) -> float:
+    is_early = np.arange(len(train.line_numbers)) < 0.9 * len(train.line_numbers)
+    rows = with_caches(some_lines(train, is_early), some_lines(train, ~is_early))
+    weights = np.full(len(rows), 1 / len(rows))
+    for _ in range(100):  # expectation and maximisation
+        weights *= (rows / (weights @ rows)).mean(axis=1)
+    return float(np.exp(-np.log(weights @ with_caches(train, test)).mean()))
 
 
 def main(train_path: str, test_path: str, unit: str = "word") -> None:
@@ -50,8 +94,10 @@ def main(train_path: str, test_path: str, unit: str = "word") -> None:
         kept = [token for index, token in enumerate(train.vocabulary.tokens) if times[index] > 1 or not index]
         train = lm.Corpus.read(train_path, vocabulary=lm.Vocabulary((*kept, "<unk>"), unit))
     test = lm.Corpus.read(test_path, vocabulary=train.vocabulary)
-    ours, theirs = lm.fit(train).evaluate(test).perplexity, perplexity(train, test)
-    print(f"| {unit} | {len(train):,} | {theirs:.5g} | {ours:.5g} | {1 - ours / theirs:.1%} |")
+    train, test = (replace(text, new_tokens=()) for text in (train, test))  # only a literal <unk> is left
+    plain, recalling = (lm.fit(train, recall=length).evaluate(test).perplexity for length in (0, RECALL))
+    figures = (perplexity(train, test), plain, cached_perplexity(train, test), recalling)
+    print(f"| {unit} | {len(train):,} | {' | '.join(f'{figure:.5g}' for figure in figures)} |")
 
 
 if __name__ == "__main__":

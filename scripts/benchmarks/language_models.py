@@ -1,18 +1,35 @@
-"""The sparse model beside IRSTLM, and its parts: python language_models.py [TRAIN TEST [LARGE]]"""
+"""The sparse model beside KenLM: python language_models.py [TRAIN TEST [LARGE]]
+
+KenLM's `lmplz` and `build_binary` must be on PATH. Without them the rows have no peer.
+"""
 
 import json
+import shlex
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+import kenlm
 import numpy as np
-from timing import TORCHHW, Row, print_table, process, versus
+from timing import TORCHHW, Process, Row, print_table, process, versus
 
 from torchhw import lm
 from torchhw.lm.sources import help_topics
+
+FIT = ["lm", "fit", "--json", "--out"]
+TWO_RANKS = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--nproc-per-node",
+    2,
+    "-m",
+    "torchhw",
+]
 
 
 def write_text(path: Path, words: int, seed: int = 0) -> Path:
@@ -25,51 +42,151 @@ def write_text(path: Path, words: int, seed: int = 0) -> Path:
     return path
 
 
-def rows(train: Path, test: Path, large: Path | None, folder: Path) -> Iterator[Row]:
-    saved = folder / "model"
-    fit = [*TORCHHW, "lm", "fit", "--json", "--out"]
-    process([*fit, saved, test], runs=1)  # fills the kernel cache
-    ours = process([*fit, saved, train])
-    facts = json.loads(ours.output)
-    row = Row(f"`lm fit`, {facts['events']:,} tokens", ours.seconds, note=f"{ours.megabytes:,.0f} MB")
-    if shutil.which("irstlm"):
-        lines = (f"<s> {line.strip()} </s>\n" for line in train.read_text().split("\n") if line.strip())
-        (folder / "marked").write_text("".join(lines))
-        theirs = process(
-            ["irstlm", "tlm", f"-tr={folder / 'marked'}", "-n=5", "-lm=ikn", "-ps=no"], check=False
-        )
-        row = row._replace(peer="IRSTLM, order 5", peer_seconds=theirs.seconds)
-    yield row
-    if large:
-        big = process([*fit, folder / "large", large], runs=1)
-        growth = (
-            f"{big.seconds / ours.seconds:.1f}× the time, {big.megabytes / ours.megabytes:.1f}× the memory"
-        )
-        yield Row(
-            f"`lm fit`, {json.loads(big.output)['events']:,} tokens",
-            big.seconds,
-            note=f"{big.megabytes:,.0f} MB; {growth}",
-        )
-    scored = process([*TORCHHW, "lm", "eval", saved, test, "--json"])
-    yield Row(
-        "`lm eval`",
-        scored.seconds,
-        note=f"{scored.megabytes:,.0f} MB; perplexity {json.loads(scored.output)['perplexity']:.2f}",
-    )
+def for_kenlm(text: str) -> str:
+    """lmplz refuses a literal <unk>, so an ordinary word takes its place. Blank lines are dropped."""
+    return "\n".join(line for line in text.replace("<unk>", "_unk_").split("\n") if line.strip()) + "\n"
 
-    model = lm.LanguageModel.load(saved)
-    for path in (test, train):
-        text = path.read_text()
+
+def kenlm_fit(train: Path, out: Path, runs: int = 3) -> Process | None:
+    if not shutil.which("lmplz"):
+        return None
+    text, arpa = out.with_suffix(".txt"), out.with_suffix(".arpa")
+    text.write_text(for_kenlm(train.read_text()))
+    estimate = ["lmplz", "-o", 5, "-S", "2G", "--discount_fallback", "--text", text, "--arpa", arpa]
+    both = " && ".join(shlex.join(map(str, words)) for words in (estimate, ["build_binary", arpa, out]))
+    return process(["sh", "-c", both], runs)
+
+
+def fit_row(job: str, ours: Process, theirs: Process | None = None, note: str = "") -> Row:
+    if theirs is None:
+        return Row(job, ours.seconds, note=f"{ours.megabytes:,.0f} MB{note}")
+    memory = f"{ours.megabytes:,.0f} MB against {theirs.megabytes:,.0f}"
+    return Row(job, ours.seconds, "`lmplz`, `build_binary`", theirs.seconds, memory + note)
+
+
+def fitting_rows(train: Path, test: Path, large: Path | None, folder: Path) -> Iterator[Row]:
+    """Leaves each kind of model in `folder`."""
+    process([*TORCHHW, *FIT, folder / "model", test, "--recall", 9], runs=1)  # fills the kernel cache
+    kinds = {
+        "model": [],
+        "ngram": ["--features", "ngram"],
+        "pruned": ["--prune", "1"],
+        "recall": ["--recall", "1000"],
+    }
+    fits = {}
+    for name, options in kinds.items():
+        fits[name] = process([*TORCHHW, *FIT, folder / name, train, *options])
+        theirs = None if options else kenlm_fit(train, folder / "kenlm.bin")
+        perplexity = lm.LanguageModel.load(folder / name).evaluate_files(test).perplexity
+        note = f"; a file of {(folder / name).stat().st_size / 1e6:.1f} MB; perplexity {perplexity:.2f}"
+        job = (
+            f"with `{' '.join(options)}`"
+            if options
+            else f"`lm fit`, {json.loads(fits[name].output)['events']:,} tokens"
+        )
+        yield fit_row(job, fits[name], theirs, note)
+
+    as_arpa = process([*TORCHHW, *FIT, folder / "ngram.arpa", train], runs=1)
+    lines = [line for line in test.read_text().split("\n") if line.strip()]
+    log10 = sum(map(kenlm.Model(str(folder / "ngram.arpa")).score, lines))
+    perplexity = 10 ** (-log10 / sum(len(line.split()) + 1 for line in lines))
+    yield fit_row("with `--out model.arpa`", as_arpa, note=f"; perplexity {perplexity:.2f} in KenLM")
+
+    tiny, flat, out = folder / "tiny.txt", folder / "flat.txt", folder / "other"
+    tiny.write_text("a b")
+    empty, shared = (process([*TWO_RANKS, *FIT, out, text], runs=1) for text in (tiny, train))
+    alone = fits["model"].megabytes - process([*TORCHHW, *FIT, out, tiny], runs=1).megabytes
+    share = (shared.megabytes - empty.megabytes) / alone
+    yield fit_row("on two ranks", shared, note=f" each; above an empty run, {share:.0%} of one process's")
+    np.savetxt(flat, np.random.default_rng(0).integers(2000, size=(80_000, 25)), "w%d")
+    yield fit_row("2,000,000 words drawn evenly from 2,000", process([*TORCHHW, *FIT, out, flat], runs=1))
+    if large:
+        ours, theirs = (
+            process([*TORCHHW, *FIT, out, large], runs=1),
+            kenlm_fit(large, folder / "large.bin", runs=1),
+        )
+        yield fit_row(f"`lm fit`, {json.loads(ours.output)['events']:,} tokens", ours, theirs)
+        yield fit_row("with `--prune 1`", process([*TORCHHW, *FIT, out, large, "--prune", 1], runs=1))
+
+
+def scoring_rows(test: Path, folder: Path) -> Iterator[Row]:
+    text = test.read_text()
+    sentences = [" ".join(words[:20]) for words in map(str.split, text.split("\n")) if len(words) >= 20]
+    their_text, their_sentences = for_kenlm(text), for_kenlm("\n".join(sentences)).splitlines()
+    peer = kenlm.Model(str(folder / "kenlm.bin")) if (folder / "kenlm.bin").exists() else None
+
+    def beside_kenlm(
+        job: str, ours: Callable[[], object], theirs: Callable[[], object], calls: int = 1
+    ) -> Row:
+        row = versus(job, ours, {"KenLM": theirs} if peer else {}, rounds=15)
+        return row._replace(seconds=row.seconds / calls, peer_seconds=row.peer_seconds / calls)
+
+    for name, label in (("model", ""), ("ngram", ", `ngram`")):
+        model = lm.LanguageModel.load(folder / name)
         events = model.evaluate(text).events
-        row = versus(f"splitting and scoring {events:,} tokens", partial(model.evaluate, text), {})
-        yield row._replace(note=f"{events / row.seconds / 1e6:.1f} million a second")
-    yield versus("reading the training text", partial(lm.Corpus.read, train), {}, 3)
-    yield versus(f"saving {facts['weights']:,} weights", partial(model.save, folder / "copy"), {}, 3)
-    yield versus("loading them", partial(lm.LanguageModel.load, saved), {}, 3)
+        yield beside_kenlm(
+            f"splitting and scoring {events:,} tokens{label}",
+            partial(model.evaluate, text),
+            lambda: list(map(peer.score, their_text.splitlines())),
+        )
+        for job, calls in (
+            ("a sentence of 20 words, each new", len(sentences)),
+            ("one sentence over and over", 1),
+        ):
+            ours, theirs = (each[:calls] * (len(sentences) // calls) for each in (sentences, their_sentences))
+            yield beside_kenlm(
+                job + label,
+                lambda score=model.score, ours=ours: list(map(score, ours)),
+                lambda theirs=theirs: list(map(peer.score, theirs)),
+                len(ours),
+            )
+    model, recalling = (lm.LanguageModel.load(folder / name) for name in ("model", "recall"))
+    words, their_words = (each.split()[:20_000] for each in (text, their_text))
+    yield beside_kenlm(
+        "`advance`, a word",
+        partial(decode, model, words),
+        lambda: decode_in_kenlm(peer, their_words),
+        len(words),
+    )
+    row = versus("`advance` with recall", partial(decode, recalling, words[:5000]), {}, 3)
+    yield row._replace(seconds=row.seconds / 5000)
+    row = versus("scoring with recall", partial(recalling.evaluate, text), {}, 3)
+    yield row._replace(note=f"{events / row.seconds:,.0f} tokens a second")
+
+    (folder / "small.txt").write_text("\n".join(sentences[:20]))
+    command = [*TORCHHW, "lm", "eval", folder / "model"]
+    small, importing = (
+        process([*command, folder / "small.txt"], 5),
+        process([sys.executable, "-c", "import torch"], 5),
+    )
+    yield Row(
+        "`lm eval`, 400 words",
+        small.seconds,
+        "`import torch`",
+        importing.seconds,
+        f"{small.megabytes:,.0f} MB",
+    )
+    (folder / "long.txt").write_text(text * 100)
+    yield fit_row(f"`lm eval`, {100 * events:,} tokens", process([*command, folder / "long.txt"], 1))
+    yield versus("loading the model", partial(lm.LanguageModel.load, folder / "model"), {}, 3)
     tokens = sum(len(line.split()) + 1 for line in model.sample(100, seed=0))
     row = versus("sampling 100 lines", partial(model.sample, 100, seed=0), {}, 3)
     yield row._replace(note=f"{tokens / row.seconds:,.0f} tokens a second")
     yield versus("`compare` on Python's help topics, by character", partial(lm.compare, help_topics()), {}, 1)
+
+
+def decode(model: lm.LanguageModel, words: list[str]) -> None:
+    state = model.start()
+    for word in words:
+        state, _ = model.advance(state, word)
+
+
+def decode_in_kenlm(model: kenlm.Model, words: list[str]) -> None:
+    state = kenlm.State()
+    model.BeginSentenceWrite(state)
+    for word in words:
+        earlier, state = state, kenlm.State()
+        model.BaseScore(earlier, word, state)
 
 
 def main(*paths: str) -> None:
@@ -80,7 +197,9 @@ def main(*paths: str) -> None:
             write_text(folder / "train", 2_000_000),
             write_text(folder / "test", 200_000, seed=1),
         ]
-        print_table("Language models", rows(texts[0], texts[1], given[2] if given[2:] else None, folder))
+        large = given[2] if given[2:] else None
+        print_table("Fitting a language model", fitting_rows(texts[0], texts[1], large, folder))
+        print_table("Using a language model", scoring_rows(texts[1], folder))
 
 
 if __name__ == "__main__":

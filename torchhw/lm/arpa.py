@@ -1,10 +1,10 @@
 """Writing a model of nested features as the back-off model that it is, in the ARPA format.
 
-An entry (h, w) is the n-gram "h w", with the probability exp(logit) / Z(h). Any other outcome has the logit of
-the next shorter context h', so h has the back-off weight Z(h') / Z(h).
+An entry (h, w) is the n-gram "h w", with the probability exp(logit) / Z(h). Any other outcome has the logit
+of the next shorter context h', so h has the back-off weight Z(h') / Z(h).
 
-Here the boundary pads a line's start to the whole context, and in ARPA one <s> does. So a context that opens a
-line takes its numbers from its longest padded form, and the padded forms are not written.
+Here the boundary pads a line's start to the whole context, and in ARPA one <s> does. So a context that opens
+a line takes its numbers from its longest padded form, and the padded forms are not written.
 """
 
 import gzip

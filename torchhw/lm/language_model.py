@@ -92,7 +92,7 @@ class LanguageModel(Scorer, ShownAsTable):
             prefix: What has been typed of the next token. Only tokens that begin so are given.
 
         Returns:
-            Each token and its probability after the prompt, the likeliest first. "\\n" is the end of the line.
+            Each token and its probability after the prompt, the likeliest first. "\\n" ends the line.
 
         Example:
             >>> from torchhw import lm
@@ -200,7 +200,7 @@ class LanguageModel(Scorer, ShownAsTable):
         """Write the model to one safetensors file, or as ARPA, whole or not at all.
 
         Args:
-            path: The file to write, or to replace. A name that ends in .arpa or .arpa.gz gets the ARPA format.
+            path: The file to write, or to replace. A name that ends in .arpa or .arpa.gz gets that format.
 
         Raises:
             InputError: If the name asks for ARPA, and the model has no exact form in it.

@@ -5,8 +5,8 @@ Importing numba takes longer than scoring a small text, and its dispatcher longe
 with llvmlite alone, and call it through ctypes.
 
 A kernel's arguments are whole numbers, contiguous vectors, and named tuples of these. They travel as one
-table of 64-bit words: a number as itself, and a vector as its address and length. A kernel returns one number,
-makes no arrays, and raises nothing.
+table of 64-bit words: a number as itself, and a vector as its address and length. A kernel returns one
+number, makes no arrays, and raises nothing.
 """
 
 import ctypes

@@ -65,7 +65,7 @@ def test_a_vocabulary_too_large_for_two_bytes():
 
 
 def test_cross_terms_do_not_outgrow_a_flat_text():
-    """Of its 220,000 pairs each has about 110 outcomes in common, until skip entries seen once are dropped."""
+    """Its 220,000 pairs have about 140 cross terms each, until skip entries seen once are dropped."""
     corpus = Corpus.from_tokens(np.random.default_rng(0).integers(700, size=(3000, 100)))
     trie, links, tally = count_text(corpus.ids, len(corpus.vocabulary), blocks_of("all"))
     assert len(cross_terms(trie, links, trie.children(trie.last_nodes)).left) < 32 * len(corpus)

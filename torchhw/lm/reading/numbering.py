@@ -16,7 +16,7 @@ MAX_EVENTS = 2_000_000_000
 
 
 class Numbered(NamedTuple):
-    """A text whose tokens outside the vocabulary have the ids that follow it, in the order of `new_tokens`."""
+    """A text in which `new_tokens`, those outside the vocabulary, have the ids that follow it."""
 
     ids: np.ndarray
     new_tokens: list[str]

@@ -15,7 +15,7 @@ _JOINS_ASCII_OR_IS_DROPPED = re.compile("[\u0300-\u036f\ufeff]")
 
 
 def is_composed(text: bytes) -> bool:
-    """Whether UTF-8 is surely in NFC, with no byte-order mark. Its few bytes beyond ASCII show that quickly."""
+    """Whether UTF-8 is surely in NFC, with no byte-order mark. Only its bytes beyond ASCII are read."""
     if text.isascii():
         return True
     content = np.frombuffer(text, np.uint8)

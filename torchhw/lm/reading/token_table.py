@@ -62,7 +62,7 @@ def _with_slots(pool: np.ndarray, starts: np.ndarray, count: int) -> TokenTable:
 
 
 class Splitter:
-    """Turns blocks of text into ids. Tokens that `known` lacks are numbered after it, as they first appear."""
+    """Turns blocks of text into ids. Tokens that `known` lacks are numbered after it, as they appear."""
 
     def __init__(self, known: TokenTable) -> None:
         self.known = known

@@ -135,7 +135,7 @@ def score_with_recall(
 ) -> int:
     """For each of `events`, whose documents begin at `firsts`, the log probability of its id.
 
-    For an unknown word that is in the window, `recalled` gets the log of what it has beside its share of <unk>.
+    For an unknown word in the window, `recalled` gets the log of what it has beside its share of <unk>.
     Unless it is empty, `gradient` gains that of the summed loss by recall's weights.
     """
     nodes, size = vector_at(stack_words(MAX_CONTEXT + 1), MAX_CONTEXT + 1, np.int64), len(recall.rarities)
@@ -183,7 +183,7 @@ def _add_gradient(window: Window, distinct: int, total: float, observed: int, gr
 def add_recall(
     recall: Recall, open_ids: np.ndarray, length: int, rows: int, window: Window, logits: np.ndarray
 ) -> int:
-    """Add R to each row of `logits`, after a row of `length` ids. New words have columns after the vocabulary's."""
+    """Add R to each row of `logits`, whose columns are open ids, after a row of `length` ids."""
     width, size = len(logits) // rows, len(recall.rarities)
     for row in range(rows):
         unknown_logit = logits[row * width + recall.unknown]

@@ -9,7 +9,8 @@ Each distinct word w among the document's last N tokens has four weights added t
 this position. The softmax stays exact, as the total grows by Σ mass(w) (exp R(w) - 1) over those words alone.
 
 A word outside the vocabulary is recalled too. It has a rarity of its own, and beside its share of the unknown
-word's mass, which its spelling gives it, it gets a mass of `mass(<unk>) exp R(w)`. The total grows by as much.
+word's mass, which its spelling gives it, it gets a mass of `mass(<unk>) exp R(w)`. The total grows by as
+much.
 """
 
 from typing import NamedTuple

@@ -3,7 +3,9 @@
 They make each context's probabilities those of absolute discounting. Where a context has N events of k kinds,
 an outcome with the count n and the probability p in the next shorter context gets
 
-    (n - D) / N + (D k / N) p,    which is p times exp(θ) over a common normaliser:  θ = log(1 + (n - D) / (D k p))
+    (n - D) / N + (D k / N) p
+
+That is p exp(θ) over a common normaliser, if θ = log(1 + (n - D) / (D k p)).
 """
 
 import numpy as np

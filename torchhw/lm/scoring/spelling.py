@@ -1,8 +1,8 @@
 """What an unknown word pays for its spelling.
 
-The model is a sparse one over the characters of the vocabulary's distinct words. A character that it has never
-seen is its own unknown token, and is then spelt by its bytes, each one of 256. In a model of characters the
-unknown token is a character already, and pays for its bytes alone.
+The model is a sparse one over the characters of the vocabulary's distinct words. A character that it has
+never seen is its own unknown token, and is then spelt by its bytes, each one of 256. In a model of characters
+the unknown token is a character already, and pays for its bytes alone.
 """
 
 from collections.abc import Sequence

@@ -29,7 +29,7 @@ class Spelling(NamedTuple):
 
 
 class Trained:
-    """Made from a module, or else from `tables` with their `features`, and the `device` for a later module."""
+    """Made from a module, or from tables; `device` is then where a module would be put."""
 
     def __init__(
         self,

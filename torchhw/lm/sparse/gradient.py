@@ -23,8 +23,8 @@ Four steps find the expected counts, from long contexts to short.
    Its base is in its mass, and is subtracted once in its gain. So it passes `expected - rate × base` to
    each entry that made the base: its parent and, in a pair, the skip node's entry.
 
-Pieces have nothing in common but the shared entries and their nodes. Each thread and rank adds up its own sums
-for those, and `backward_shared` takes step 4 on the sum of them all.
+Pieces have nothing in common but the shared entries and their nodes. Each thread and rank adds up its own
+sums for those, and `backward_shared` takes step 4 on the sum of them all.
 """
 
 from typing import NamedTuple

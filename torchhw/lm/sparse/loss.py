@@ -17,8 +17,8 @@ from torchhw.runtime.ranks import Ranks
 class Objective:
     """Maps weights to this rank's own term of the mean cross-entropy, which supports `backward()`.
 
-    Ranks divide the contexts by last token. Given the softmax of a `shard`, the tree and the weights are only this
-    rank's, and `backward()` gives their gradient of the whole loss. The first call prepares for its device.
+    Ranks divide the contexts by last token. Given the softmax of a `shard`, the tree and the weights are only
+    this rank's, and `backward()` gives their gradient of the whole loss.
     """
 
     def __init__(self, text: CountedTrie, ranks: Ranks, backend: str, shard: Softmax | None = None) -> None:

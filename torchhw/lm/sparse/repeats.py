@@ -1,4 +1,4 @@
-"""Lines that a text repeats. The penalties and the unknown word rest on what is seen once, so copies mislead."""
+"""Lines that a text repeats. They mislead the penalties and the unknown word, which rest on rare events."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class Repeats(NamedTuple):
 
 
 def find_repeats(corpus: Corpus) -> Repeats:
-    """A text counts as k copies if most of its distinct lines occur exactly k times, which chance never does."""
+    """A text is k copies if most of its distinct lines occur exactly k times, as chance never has it."""
     ends = line_ends(corpus)
     _, kinds, times = np.unique(_line_hashes(corpus.ids, ends), return_inverse=True, return_counts=True)
     earlier_copies = np.empty(len(kinds), np.int64)
