@@ -1,6 +1,7 @@
 """`torchhw regress`."""
 
 import csv
+import re
 import sys
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -13,6 +14,7 @@ from typer import Argument, Option
 from torchhw.cli.options import Device, Encoding, Json, Logdir, Lr, Model, Plot, Seed, group, lower
 from torchhw.cli.output import curves_note, encoding_note, printable, show, table, written_note
 from torchhw.cli.watching import check_outputs, new_run, watching
+from torchhw.errors import InputError
 from torchhw.runtime.ranks import Ranks, torchrun_group
 from torchhw.storage.files import replacing
 
@@ -27,7 +29,10 @@ def _separator(value: str | None) -> str | None:
     return {"tab": "\t", "\\t": "\t", "space": " "}.get(value or "", value)
 
 
-TablePath = Annotated[Path, Argument(metavar="TABLE", help="A delimited or aligned text file, or Parquet.")]
+TablePath = Annotated[
+    Path,
+    Argument(metavar="TABLE", help="Delimited or aligned text, a workbook or Parquet; - is standard input."),
+]
 Separator = Annotated[
     str | None, Option(help="One character, tab or space. Default: found from the file.", callback=_separator)
 ]
@@ -35,6 +40,18 @@ Decimal = Annotated[str | None, Option(help="The decimal mark, . or , Default: f
 HeaderLine = Annotated[
     int | None, Option(help="The header's line, or 0 for none. Default: found from the file.")
 ]
+Lines = Annotated[str | None, Option(metavar="A-B", help="Read only these lines, such as 5-80 or 81-.")]
+RowNames = Annotated[
+    bool | None, Option(help="Under a short header, whether the first column is the one without a name.")
+]
+Quotes = Annotated[
+    bool | None, Option(help='Whether " encloses cells. Default: yes, unless it takes in rows.')
+]
+Missing = Annotated[
+    list[str] | None,
+    Option(metavar="CODE", help="A code for a missing value, such as -999. Repeat for more."),
+]
+Sheet = Annotated[str | None, Option(help="A workbook's sheet: its name, or its number from 1.")]
 _MOST_LISTED = 10  # of the skipped lines, and of the terms left out
 _LONGEST_EQUATION = 110  # characters on one line
 
@@ -63,6 +80,11 @@ def fit(
     separator: Separator = None,
     decimal: Decimal = None,
     header_line: HeaderLine = None,
+    lines: Lines = None,
+    row_names: RowNames = None,
+    quotes: Quotes = None,
+    missing: Missing = None,
+    sheet: Sheet = None,
     logdir: Logdir = None,
     device: Device = "cpu",
     seed: Seed = 0,
@@ -77,7 +99,17 @@ def fit(
     folder = new_run(logdir, "regress-fit")
     with watching(folder) as callback, torchrun_group(device) as distributed:
         data = read_table(
-            path, wanted, encoding=encoding, separator=separator, decimal=decimal, header_line=header_line
+            path,
+            wanted,
+            encoding=encoding,
+            separator=separator,
+            decimal=decimal,
+            header_line=header_line,
+            lines=_line_range(lines),
+            row_names=row_names,
+            quotes=quotes,
+            missing=missing or (),
+            sheet=sheet,
         )
         if inputs in data.names:  # one name, with a comma in it
             names = [inputs]
@@ -103,9 +135,25 @@ def fit(
 
         plot_fit(fitted, plot)
     r2 = model.score(*fitted.training)
-    result = _result(fitted, r2) | {"encoding": data.encoding, "logdir": folder}
+    result = _result(fitted, r2) | {
+        "lines_above": data.lines_above,
+        "encoding": data.encoding,
+        "logdir": folder,
+    }
     notes = [*written_note(out, plot), *curves_note(folder)]
-    show(as_json, result, chain(encoding_note(path, data.encoding), _summary(fitted, r2), notes))
+    show(
+        as_json,
+        result,
+        chain(encoding_note(path, data.encoding), _summary(fitted, r2), _above(data.lines_above), notes),
+    )
+
+
+def _line_range(text: str | None) -> tuple[int, int | None] | None:
+    if text is None:
+        return None
+    if not (ends := re.fullmatch(r"(\d*)-(\d*)", text.strip())):
+        raise InputError(f"--lines must be two line numbers, such as 5-80 or 81-; got {text!r}")
+    return int(ends[1] or 1), int(ends[2]) if ends[2] else None
 
 
 def _split_names(names: str) -> list[str]:
@@ -121,6 +169,7 @@ def _result(fitted: "TableFit", r2: float) -> dict[str, Any]:
         "rows": len(fitted.training.targets),
         "skipped": len(fitted.skipped),
         "skipped_lines": list(fitted.skipped),
+        "notes": {str(line): note for line, note in fitted.notes.items()},
         "ignored_columns": fitted.ignored,
         "dependent_terms": model.dependent_,
         "coefficients": model.coefficients_,
@@ -171,6 +220,7 @@ def _summary(fitted: "TableFit", r2: float) -> Iterator[str]:
     yield from (f"Left out column {name}: {why}" for name, why in fitted.ignored.items())
     yield from _dependent(model.dependent_)
     yield from _skipped(fitted.skipped)
+    yield from _notes(fitted.notes)
 
 
 def _method(model: "Regressor") -> str:
@@ -203,6 +253,18 @@ def _skipped(skipped: dict[int, str]) -> Iterator[str]:
         yield f"Skipped {len(skipped):,} lines in all; --json lists them"
 
 
+def _notes(notes: dict[int, str]) -> Iterator[str]:
+    yield from (f"Line {line}: {note}" for line, note in islice(notes.items(), _MOST_LISTED))
+    if len(notes) > _MOST_LISTED:
+        yield f"There are notes on {len(notes):,} lines in all; --json lists them"
+
+
+def _above(lines: list[int]) -> Iterator[str]:
+    if lines:
+        span = f"line {lines[0]}" if len(lines) == 1 else f"lines {lines[0]} to {lines[-1]}"
+        yield f"Skipped {span}: above the table"
+
+
 @app.command(epilog="Example: torchhw regress predict cars.safetensors new-cars.csv --out predictions.csv")
 def predict(
     model: Model,
@@ -212,6 +274,11 @@ def predict(
     separator: Separator = None,
     decimal: Decimal = None,
     header_line: HeaderLine = None,
+    lines: Lines = None,
+    row_names: RowNames = None,
+    quotes: Quotes = None,
+    missing: Missing = None,
+    sheet: Sheet = None,
     as_json: Json = False,
 ) -> None:
     """Predict each row of a table, as CSV. A row that lacks an input gets an empty prediction."""
@@ -221,16 +288,31 @@ def predict(
     loaded = Regressor.load(model)
     wanted = list(getattr(loaded, "feature_names_in_", []))
     data = read_table(
-        path, wanted, encoding=encoding, separator=separator, decimal=decimal, header_line=header_line
+        path,
+        wanted,
+        encoding=encoding,
+        separator=separator,
+        decimal=decimal,
+        header_line=header_line,
+        lines=_line_range(lines),
+        row_names=row_names,
+        quotes=quotes,
+        missing=missing or (),
+        sheet=sheet,
     )
-    lines, values, skipped = predictions = predict_table(loaded, data)
+    predicted_lines, values, skipped = predictions = predict_table(loaded, data)
     if out:
         with replacing(out) as draft, draft.open("wb") as file:
             predictions.write_csv(file)
     if not as_json:
-        for note in chain(encoding_note(path, data.encoding), _skipped(skipped)):
+        for note in chain(encoding_note(path, data.encoding), _skipped(skipped), _above(data.lines_above)):
             typer.echo(printable(note), err=True)
-    result = {"predictions": values, "lines": lines, "skipped": len(skipped), "skipped_lines": list(skipped)}
+    result = {
+        "predictions": values,
+        "lines": predicted_lines,
+        "skipped": len(skipped),
+        "skipped_lines": list(skipped),
+    }
     if as_json or out:
         show(as_json, result, written_note(out))
     else:

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from torchhw.regression.table_fit import fit_table as fit_table
     from torchhw.regression.table_predict import Predictions as Predictions
     from torchhw.regression.table_predict import predict_table as predict_table
+    from torchhw.tables.read import read_table as read_table
     from torchhw.tables.table import Table as Table
-    from torchhw.tables.table import read_table as read_table
 
 _HOMES = {
     "Fit": "regression.descent.result",
@@ -41,7 +41,7 @@ _HOMES = {
     "polynomial_features": "regression.polynomials.features",
     "RegressionModel": "regression.model",
     "Table": "tables.table",
-    "read_table": "tables.table",
+    "read_table": "tables.read",
     "fit_table": "regression.table_fit",
     "TableFit": "regression.table_fit",
     "Rows": "regression.table_fit",

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from torchhw.errors import InputError
 from torchhw.progress import Callback, Progress, silent
 from torchhw.regression.estimator import Regressor
 from torchhw.regression.polynomials.terms import MAX_FITTED_TERMS, count_terms
-from torchhw.regression.table_columns import ends_with_totals, named_inputs, numeric_inputs, read_columns
+from torchhw.regression.table_columns import distinct_names, named_inputs, numeric_inputs
 from torchhw.report.result_table import ResultTable, ShownAsTable
 from torchhw.runtime.ranks import Ranks
 from torchhw.tables.table import Table
@@ -76,6 +76,7 @@ class TableFit(ShownAsTable):
         skipped: Each line of the file that was left out, in order, and why.
         ignored: Each column that was not taken as an input by default, and why.
         degrees: The losses of each degree that was fitted. The last is `model`'s.
+        notes: What else was noticed, by line: a flag that was ignored, or a second table that was joined.
 
     Example:
         >>> from pathlib import Path
@@ -93,6 +94,7 @@ class TableFit(ShownAsTable):
     skipped: dict[int, str]
     ignored: dict[str, str]
     degrees: list[DegreeLoss]
+    notes: dict[int, str] = field(default_factory=dict)
 
     def plot(self) -> "Figure":
         """Draw the fit, its residuals and, if degrees were compared, the loss of each.
@@ -124,6 +126,7 @@ class TableFit(ShownAsTable):
             notes.append(f"Rows held out: {count:,}, with the loss {loss:.6g}.")
         left_out = {
             "Lines skipped: {:,}; see .skipped.": len(self.skipped),
+            "Notes on lines: {:,}; see .notes.": len(self.notes),
             "Columns left out: {:,}; see .ignored.": len(self.ignored),
             "Redundant terms: {:,}; see .model.dependent_.": len(model.dependent_),
         }
@@ -142,7 +145,7 @@ def fit_table(
 ) -> TableFit:
     """Fit one column of a table to others, as `torchhw regress fit` does.
 
-    A row without a number in a used column is skipped, and so is a closing row of totals.
+    A row without a number in a used column is skipped, and so is a row of totals.
 
     Args:
         table: What `read_table` returned.
@@ -172,10 +175,10 @@ def fit_table(
         raise InputError(f"holdout is a share of the rows, at least 0 and below 1; got {holdout}")
     predicted = table.find(target)
     used, ignored = _choose_inputs(table, predicted, inputs, model.degree)
-    rows, skipped = _usable_rows(table, used, predicted)
+    names = distinct_names(table, used)
+    rows, skipped, notes = _usable_rows(table, used, predicted)
     training, held_out = _hold_out(rows, holdout, model) if holdout else (rows, None)
 
-    names = [table.names[index] for index in used]
     lower_models = _lower_degrees(model) if compare_degrees else []
     degrees = []
     for each in [*lower_models, model]:
@@ -184,7 +187,7 @@ def fit_table(
         degrees.append(DegreeLoss(each.degree, len(each.terms_), each.loss_, holdout_loss))
         if compare_degrees:
             _report_degree(degrees[-1], model.degree, callback)
-    return TableFit(model, table.names[predicted], training, held_out, skipped, ignored, degrees)
+    return TableFit(model, table.names[predicted], training, held_out, skipped, ignored, degrees, notes)
 
 
 def _choose_inputs(
@@ -197,23 +200,24 @@ def _choose_inputs(
             raise InputError(f"the table has no numeric column to predict {table.names[predicted]!r} from")
     else:
         used, ignored = named_inputs(table, predicted, names), {}
-    for index in used:
-        table.find(table.names[index])  # refuses two columns of one name, which predict could not tell apart
     count_terms(len(used), degree, MAX_FITTED_TERMS)  # refuses too many, before the cells are read
     return used, ignored
 
 
-def _usable_rows(table: Table, used: list[int], predicted: int) -> tuple[Rows, dict[int, str]]:
-    """The rows to fit, and why each other line is skipped."""
-    values, skipped = read_columns(table, [*used, predicted])
-    if ends_with_totals(table, values):
-        skipped[int(table.lines[-1])] = "it sums up the rows above it"
-    if skipped:
-        values = values[~np.isin(table.lines, list(skipped))]
-    if not len(values):
+def _usable_rows(
+    table: Table, used: list[int], predicted: int
+) -> tuple[Rows, dict[int, str], dict[int, str]]:
+    """The rows to fit, why each other line is skipped, and the notes on lines."""
+    parts, skipped, notes = [], dict[int, str](), dict[int, str]()
+    for batch in table.batches(numbers=[*used, predicted], skip_totals=True):
+        parts.append(batch.matrix() if batch.is_usable.all() else batch.matrix()[batch.is_usable])
+        skipped |= batch.broken | batch.faults()
+        notes |= batch.notes
+    if not any(map(len, parts)):
         example = f"; line {min(skipped)}: {skipped[min(skipped)]}" if skipped else ""
         raise InputError(f"no row has a number in every column that the fit uses{example}")
-    return Rows(values[:, :-1], values[:, -1]), dict(sorted(skipped.items()))
+    values = np.concatenate(parts)
+    return Rows(values[:, :-1], values[:, -1]), dict(sorted(skipped.items())), dict(sorted(notes.items()))
 
 
 def _hold_out(rows: Rows, share: float, model: Regressor) -> tuple[Rows, Rows]:

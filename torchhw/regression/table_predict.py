@@ -9,7 +9,6 @@ from pyarrow import csv
 
 from torchhw.errors import InputError
 from torchhw.regression.estimator import Regressor
-from torchhw.regression.table_columns import read_columns
 from torchhw.tables.table import Table
 
 _MOST_SHOWN = 6  # of more predictions, a repr has the first and last three
@@ -77,13 +76,16 @@ def predict_table(model: Regressor, table: Table) -> Predictions:
         >>> predict_table(model, read_table("planned.csv")).values
         array([23.,  9.])
     """
-    inputs, skipped = read_columns(table, _input_columns(model, table))
-    is_usable = np.isfinite(inputs).all(axis=1)
-    lines = np.sort(np.append(table.lines, list(table.broken))).astype(np.int64)
-    values = np.full(len(lines), np.nan)
-    places = np.searchsorted(lines, table.lines[is_usable])
-    values[places] = model.predict(inputs[is_usable] if skipped else inputs)
-    return Predictions(lines, values, dict(sorted(skipped.items())))
+    all_lines, all_values, skipped = [np.empty(0, np.int64)], [np.empty(0)], dict[int, str]()
+    for batch in table.batches(numbers=_input_columns(model, table)):
+        lines = np.sort(np.append(batch.lines, list(batch.broken))).astype(np.int64)
+        values = np.full(len(lines), np.nan)
+        places = np.searchsorted(lines, batch.lines[batch.is_usable])
+        values[places] = model.predict(batch.matrix()[batch.is_usable])
+        all_lines.append(lines)
+        all_values.append(values)
+        skipped |= batch.broken | batch.faults()
+    return Predictions(np.concatenate(all_lines), np.concatenate(all_values), dict(sorted(skipped.items())))
 
 
 def _input_columns(model: Regressor, table: Table) -> list[int]:

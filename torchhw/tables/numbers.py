@@ -1,18 +1,21 @@
 """Numbers as people write them in a table's cells."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from torchhw.errors import InputError
+from torchhw.tables.arrays import keep, mask, to_numpy
 
 MISSING = frozenset(
     {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "nil", "?", "-", "--", "–", "—", ".", "\\n"}
 )
+_NOT_TEXT = MISSING | {"inf", "infinity"}
+_CURE = "say which with --decimal . or --decimal ,"
 _GAPS = " \u00a0\u202f\u2009'’"  # between groups of digits
 _SYMBOLS = "$€£¥₹\u00a0\u202f "  # around a number
 
@@ -35,89 +38,96 @@ _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 _MATCHERS = {mark: re.compile(pattern, re.ASCII).match for mark, pattern in _PATTERNS.items()}
 
 
+def marks_that_read(cell: str) -> list[str]:
+    """The decimal marks with which a cell is a number: both for 12 and 1,234, and none for a word."""
+    plain = cell.strip().translate(_TO_PLAIN)
+    return [mark for mark, match in _MATCHERS.items() if match(plain)]
+
+
 def is_number(cell: str) -> bool:
     """With either decimal mark."""
-    return any(match(cell.strip().translate(_TO_PLAIN)) for match in _MATCHERS.values())
+    plain = cell.strip() if cell.isascii() else cell.strip().translate(_TO_PLAIN)
+    return bool(_MATCHERS["."](plain) or _MATCHERS[","](plain))
 
 
 def is_text(cell: str) -> bool:
     """Whether a cell is neither a number, nor infinite, nor a way of writing that it is missing."""
-    return cell.strip().lower().lstrip("+-") not in (*MISSING, "inf", "infinity") and not is_number(cell)
+    return cell.strip().lower().lstrip("+-") not in _NOT_TEXT and not is_number(cell)
 
 
-def decimal_marks(cells: Iterable[str]) -> frozenset[str]:
-    """The decimal marks that these cells prove to be in use."""
-    readings = (
-        [mark for mark, match in _MATCHERS.items() if match(cell.strip().translate(_TO_PLAIN))]
-        for cell in cells
-    )
-    return frozenset(marks[0] for marks in readings if len(marks) == 1)
+def proven_mark(cells: Iterable[str]) -> str | None:
+    """The decimal mark of the first cell that is a number with only one."""
+    readings = (marks_that_read(cell) for cell in cells if "." in cell or "," in cell or not cell.isascii())
+    return next((marks[0] for marks in readings if len(marks) == 1), None)
 
 
 class NumberStyle(NamedTuple):
-    """What is known of a table's decimal mark, for cells such as 1,234 that could be read either way."""
+    """A column's decimal mark, and how it is known."""
 
-    given: str | None = None
-    seen: frozenset[str] = frozenset()  # in the first rows of any column
-    separator: str = ","
-
-    def reading(self, written: str) -> str | None:
-        """The decimal mark, if a cell whose one mark is `written` can be read safely."""
-        if written == "." and "," not in self.seen and self.separator != ";":
-            return "."
-        if len(self.seen) == 1 and not (written == "." and self.separator == ","):
-            return next(iter(self.seen))
-        return None
+    mark: str | None = None  # None leaves it to each batch's own cells to prove
+    is_given: bool = False  # by the user, so a cell with the other mark is simply not a number
+    is_assumed: bool = False  # which is enough to read 1.234, but not 1,234
 
 
-def parse_numbers(cells: pa.ChunkedArray, style: NumberStyle, name: str, lines: np.ndarray) -> np.ndarray:
-    """A column as float64, with NaN where a cell is not a number."""
-    if (style.given or style.reading(".")) == ".":
-        try:
-            return to_numpy(cells)
-        except pa.ArrowInvalid:
-            pass  # some cell is more than a plain number
-    cells = pc.utf8_trim_whitespace(cells.fill_null(""))
-    if not pc.all(pc.string_is_ascii(cells)).as_py():
+def parse_numbers(
+    cells: pa.Array, style: NumberStyle, name: str, line_of: Callable[[int], int]
+) -> np.ndarray:
+    """A column of text as float64, with NaN where a cell is not a number."""
+    import pyarrow.compute as pc
+
+    if style.mark == ".":
+        with suppress(pa.ArrowInvalid):  # some cell is more than a plain number
+            return to_numpy(cells.cast(pa.float64()))
+    cells = pc.utf8_trim_whitespace(cells)
+    if not mask(pc.string_is_ascii(cells.drop_null())).all():
         for form, sign in _PLAIN.items():
             cells = pc.replace_substring(cells, form, sign)
-    fits = {mark: mask(pc.match_substring_regex(cells, pattern)) for mark, pattern in _PATTERNS.items()}
-    mark = style.given or _decimal_mark(cells, fits, style, name, lines)
-    digits = pc.if_else(fits[mark], cells, None)
-    digits = pc.replace_substring_regex(digits, rf"[^-+\deE{mark}]|-$", "")
-    numbers = to_numpy(pc.replace_substring(digits, ",", "."))
-    numbers = np.where(mask(pc.match_substring_regex(cells, r"[-)]$")), -numbers, numbers)
-    return np.where(mask(pc.ends_with(cells, "%")), numbers / 100, numbers)
 
-
-def _decimal_mark(
-    cells: pa.ChunkedArray, fits: dict[str, np.ndarray], style: NumberStyle, name: str, lines: np.ndarray
-) -> str:
-    """A column's decimal mark. `fits` tells, for each mark, which cells are numbers with it."""
+    def matches(pattern: str) -> np.ndarray:
+        return mask(pc.match_substring_regex(cells, pattern))
 
     def first(rows: np.ndarray) -> str:
-        return f"{cells[int(rows.argmax())].as_py()!r} on line {lines[rows.argmax()]}"
+        row = int(rows.argmax())
+        return f"{cells[row].as_py()!r} on line {line_of(row)}"
 
-    cure = "say which with --decimal . or --decimal ,"
-    point, comma = fits["."] & ~fits[","], fits[","] & ~fits["."]
-    if point.any() and comma.any():
-        raise InputError(f"column {name!r} mixes decimal marks: {first(point)} and {first(comma)}; {cure}")
-    if point.any() or comma.any():
-        return "." if point.any() else ","
-    for written in ",.":
-        if (either := fits["."] & mask(pc.match_substring(cells, written))).any():
-            if mark := style.reading(written):
-                return mark
+    fits = {mark: matches(pattern) for mark, pattern in _PATTERNS.items()}
+    mark = _checked_mark(style, fits, matches, first, name)
+    digits = pc.replace_substring_regex(keep(cells, fits[mark]), rf"[^-+\deE{mark}]|-$", "")
+    numbers = np.full(len(cells), np.nan)
+    numbers[fits[mark]] = to_numpy(pc.replace_substring(digits, ",", ".").cast(pa.float64()))
+    numbers[matches(r"(?i)^[-+]?inf(inity)?$")] = np.inf
+    numbers[matches(r"[-)]$|(?i)^-inf")] *= -1
+    numbers[mask(pc.ends_with(cells, "%"))] /= 100
+    return numbers
+
+
+def _checked_mark(
+    style: NumberStyle,
+    fits: dict[str, np.ndarray],
+    matches: Callable[[str], np.ndarray],
+    first: Callable[[np.ndarray], str],
+    name: str,
+) -> str:
+    """The mark to read these cells with. `fits` tells, for each mark, which cells are numbers with it."""
+    if style.is_given and style.mark:
+        return style.mark
+    proofs = {".": fits["."] & ~fits[","], ",": fits[","] & ~fits["."]}
+    proven = [mark for mark, rows in proofs.items() if rows.any()]
+    if len(proven) == 2:
+        point, comma = map(first, proofs.values())
+        raise InputError(f"column {name!r} mixes decimal marks: {point} and {comma}; {_CURE}")
+    if proven and style.mark not in (None, *proven):
+        raise InputError(
+            f"column {name!r} mixes decimal marks: its first rows were read with {style.mark!r}, "
+            f"but it has {first(proofs[proven[0]])}; {_CURE}"
+        )
+    if proven:
+        return proven[0]
+    doubtful_signs = ",." if style.mark is None else "," if style.is_assumed else ""
+    for sign in doubtful_signs:
+        if (either := fits["."] & matches(f"[{sign}]")).any():
             raise InputError(
-                f"column {name!r} is ambiguous: in {first(either)}, {written!r} could be a decimal mark "
-                f"or a thousands separator; {cure}"
+                f"column {name!r} is ambiguous: in {first(either)}, {sign!r} could be a decimal mark "
+                f"or a thousands separator; {_CURE}"
             )
-    return "."
-
-
-def to_numpy(cells: pa.ChunkedArray) -> np.ndarray:
-    return np.asarray(pc.cast(cells, pa.float64(), safe=False).to_numpy())
-
-
-def mask(flags: pa.ChunkedArray) -> np.ndarray:
-    return np.asarray(flags.to_numpy(), dtype=bool)
+    return style.mark or "."

@@ -1,41 +1,40 @@
-"""Reading a table as people save it: delimited or aligned text, or Parquet."""
+"""A table: its names and kinds of column, from its head, and its rows, in batches or all at once."""
 
 import reprlib
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
-from torchhw.errors import InputError, require_choice, require_count
-from torchhw.storage.files import PathLike, read_text
-from torchhw.tables.find_header import find_layout, name_key
-from torchhw.tables.numbers import NumberStyle, is_number, is_text, parse_numbers, to_numpy
-from torchhw.tables.split_rows import read_rows
+from torchhw.errors import InputError, require_count
+from torchhw.tables.batch import Batch, Reading, Selection
+from torchhw.tables.head import Kind, kind_of
+from torchhw.tables.records import name_key
+from torchhw.tables.source import EVERYTHING, Share, Source
+from torchhw.tables.stream import read_batches, without_totals
+from torchhw.tables.typed_columns import ColumnsInMemory
 
-MAX_COLUMNS = 20_000
 _MOST_LISTED_NAMES = 50  # in an error
-_SAMPLED_CELLS = 500
-
-# The first four bytes of files that are not text.
-_PARQUET = b"PAR1"
-_ZIP = b"PK\x03\x04"  # which .xlsx and .ods are
-_OLD_EXCEL = b"\xd0\xcf\x11\xe0"
+_INDEX_OF_PANDAS = "__index_level_"
 
 
-@dataclass(frozen=True, eq=False)
 class Table:
-    """A table's cells, as `read_table` found them. Text becomes numbers only when a column is asked for.
+    """A table, as `read_table` opened it. Its rows stay in the file until they are asked for.
+
+    `batches` reads a table of any size. `numbers`, `cell`, `columns`, `lines` and `broken` hold all its rows.
+
+    Args:
+        names: For a table in memory, the columns' names.
+        columns: Its cells, as one pyarrow array for each column.
+        lines: A number for each of its rows.
 
     Attributes:
         names: The columns' names as spelled, trimmed. Where the file has none: column1, column2, …
-        columns: The cells, as one pyarrow array for each column.
-        lines: Each row's line in the file, from 1. In Parquet, the row's number.
-        broken: Each line that is neither blank nor a row, and why.
+        has_header: Whether the names came from the file.
         unnamed: The columns whose cell in the header is empty, as an index's often is.
-        style: What is known of the decimal mark.
-        encoding: The name of the encoding that the text was read in.
+        lines_above: The lines above the table, such as a title's. In several files, those of the first.
 
     Example:
         >>> from pathlib import Path
@@ -46,16 +45,26 @@ class Table:
         (array([2.5, nan]), array([2, 3]))
     """
 
-    names: list[str]
-    columns: list[pa.ChunkedArray]
-    lines: np.ndarray
-    broken: dict[int, str] = field(default_factory=dict)
-    unnamed: frozenset[int] = frozenset()
-    style: NumberStyle = field(default_factory=NumberStyle)
-    encoding: str = "utf_8"
+    def __init__(self, names: list[str], columns: Sequence[pa.ChunkedArray], lines: np.ndarray) -> None:
+        self._begin_with(ColumnsInMemory(names, columns, lines))
+
+    def _begin_with(self, first: Source) -> None:
+        self._first, head = first, first.head
+        self.names, self.has_header, self.lines_above = head.names, head.has_header, head.lines_above
+        is_unnamed = (not name or name.startswith(_INDEX_OF_PANDAS) for name in head.header)
+        self.unnamed = frozenset(index for index, flag in enumerate(is_unnamed) if flag and head.has_header)
+
+    def _sources(self) -> Iterator[tuple[Source, Sequence[int]]]:
+        """Each file, and where it has the table's columns."""
+        yield self._first, range(len(self.names))
 
     def __repr__(self) -> str:
-        return f"<Table of {len(self.lines):,} rows, {len(self.names):,} columns: {reprlib.repr(self.names)}>"
+        return f"<Table of {len(self.names):,} columns: {reprlib.repr(self.names)}>"
+
+    @property
+    def encoding(self) -> str:
+        """The name of the encoding of the first file's text. It is final once the rows have been read."""
+        return self._first.encoding
 
     def find(self, name: str, by_position: bool = True) -> int:
         """Look up a column.
@@ -74,7 +83,8 @@ class Table:
             found = [index for index, own in enumerate(self.names) if key(own) == key(name)]
             if len(found) > 1:
                 places = " and ".join(str(index + 1) for index in found)
-                raise InputError(f"columns {places} are both called {name!r}; rename one, or give its number")
+                cure = "rename one, or give its number" if by_position else "rename one"
+                raise InputError(f"columns {places} are both called {name!r}; {cure}")
             if found:
                 return found[0]
         if by_position and name.strip().isdecimal() and 1 <= int(name) <= len(self.names):
@@ -82,7 +92,97 @@ class Table:
         listed = ", ".join(map(repr, self.names[:_MOST_LISTED_NAMES]))
         if len(self.names) > _MOST_LISTED_NAMES:
             listed += ", …"
+        if self.encoding == "cp1252" and not listed.isascii():  # any bytes can pass for it
+            listed += ". If these are garbled, name the file's encoding with --encoding"
+        if not self.has_header:
+            listed += ". No header was found; --header-line names its line"
         raise InputError(f"there is no column {name!r}; the columns are {listed}")
+
+    def kind(self, index: int) -> Kind:
+        """What most of a column's first cells are: "number", "boolean", "date", "text" or "empty".
+
+        A named column that starts empty is read on, to its first filled cells.
+
+        Args:
+            index: The column, from 0.
+        """
+        kind = self._first.head.kind(index)
+        return self._kinds_further_down.get(index, kind) if kind == "empty" else kind
+
+    @cached_property
+    def _kinds_further_down(self) -> dict[int, Kind]:
+        head, kinds = self._first.head, dict[int, Kind]()
+        empty = {index for index in range(len(self.names)) if head.kind(index) == "empty"} - self.unnamed
+        for batch in self.batches(levels=sorted(empty)) if empty else ():
+            for index in empty - kinds.keys():
+                if (kind := kind_of(batch.levels[index].names)) != "empty":
+                    kinds[index] = kind
+            if len(kinds) == len(empty):
+                break
+        return kinds
+
+    def is_numeric(self, index: int) -> bool:
+        """Whether a column's `kind` is "number".
+
+        Args:
+            index: The column, from 0.
+        """
+        return self.kind(index) == "number"
+
+    def batches(
+        self,
+        numbers: Sequence[int] = (),
+        levels: Sequence[int] = (),
+        dates: Sequence[int] = (),
+        texts: Sequence[int] = (),
+        share: Share = EVERYTHING,
+        skip_totals: bool = False,
+    ) -> Iterator[Batch]:
+        """Read the rows from the start, a few megabytes at a time. Columns are given by index, from 0.
+
+        Args:
+            numbers: The columns to read as numbers.
+            levels: Those to read as categories.
+            dates: Those to read as days since 1970-01-01.
+            texts: Those to give as they are written.
+            share: A rank and the number of ranks. Each row is in exactly one rank's share.
+            skip_totals: Whether to move the rows that sum up others, in `numbers`, to the broken lines.
+
+        Yields:
+            A `Batch` of rows, in the order of the files and of their lines.
+
+        Raises:
+            InputError: If rows further down can be read in two ways, or contradict the first ones.
+
+        Example:
+            >>> from pathlib import Path
+            >>> from torchhw.regression import read_table
+            >>> _ = Path("sales.csv").write_text("on,shop,sold\\n1970-01-03,north,4\\n1970-01-04,south,NA\\n")
+            >>> for batch in read_table("sales.csv").batches(numbers=[2], levels=[1], dates=[0]):
+            ...     print(batch.dates[0], batch.levels[1].names, batch.numbers[2], batch.faults())
+            [2. 3.] ['north', 'south'] [ 4. nan] {3: 'sold is missing or infinite'}
+        """
+        return self._batches(Selection(numbers, levels, dates, texts), share, skip_totals)
+
+    def _batches(
+        self,
+        selection: Selection,
+        share: Share = EVERYTHING,
+        skip_totals: bool = False,
+        witnesses: Sequence[int] = (),
+    ) -> Iterator[Batch]:
+        rank, size = share
+        require_count("the rank", rank, 0, size - 1)
+        read = without_totals if skip_totals else read_batches
+        for count, (source, places) in enumerate(self._sources()):
+            reading = Reading(source, self._first.head, places, selection, witnesses)
+            turn = (rank - count) % size  # so that small files do not all fall to one rank
+            with self._naming(source.name):
+                yield from read(source, reading, (turn, size))
+
+    def _naming(self, file: str) -> AbstractContextManager[None]:
+        """Where there are several files, this adds the file's name to errors."""
+        return nullcontext()
 
     def numbers(self, index: int) -> np.ndarray:
         """Read a column as numbers, with their separators, currency signs and percentages.
@@ -96,23 +196,12 @@ class Table:
         Raises:
             InputError: If the column mixes decimal marks, or nothing shows which one it has.
         """
-        cells = self.columns[index]
-        if pa.types.is_string(cells.type):
-            return parse_numbers(cells, self.style, self.names[index], self.lines)
-        kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
-        return to_numpy(cells) if any(kind(cells.type) for kind in kinds) else np.full(len(cells), np.nan)
-
-    def is_numeric(self, index: int) -> bool:
-        """Whether a column has at least as many numbers as words, in a sample of its filled cells.
-
-        Args:
-            index: The column, from 0.
-        """
-        cells = self.columns[index].drop_null()
-        sampled_rows = np.arange(0, len(cells), len(cells) // _SAMPLED_CELLS + 1)
-        sample = [str(cell) for cell in cells.take(sampled_rows).to_pylist()]
-        numbers, words = sum(map(is_number, sample)), sum(map(is_text, sample))
-        return numbers >= words if numbers or words else bool(np.isfinite(self.numbers(index)).any())
+        witnesses = []
+        for name in self._first.head.options.wanted:
+            with suppress(InputError):
+                witnesses.append(self.find(name))
+        batches = self._batches(Selection(numbers=[index]), witnesses=witnesses)
+        return np.concatenate([np.empty(0), *(batch.numbers[index] for batch in batches)])
 
     def cell(self, index: int, row: int) -> str:
         """One cell's text, trimmed. A missing cell is "".
@@ -121,92 +210,21 @@ class Table:
             index: The column, from 0.
             row: The row, from 0.
         """
-        value = self.columns[index][row].as_py()
-        return "" if value is None else str(value).strip()
+        return str(self.columns[index][row].as_py() or "").strip()
 
+    @cached_property
+    def columns(self) -> list[pa.ChunkedArray]:
+        """The cells, as one pyarrow array of text for each column."""
+        indexes = range(len(self.names))
+        texts = [batch.texts for batch in self.batches(texts=indexes)]
+        return [pa.chunked_array([each[index] for each in texts], pa.string()) for index in indexes]
 
-def read_table(
-    path: PathLike,
-    wanted: Collection[str] = (),
-    *,
-    encoding: str | None = None,
-    separator: str | None = None,
-    decimal: str | None = None,
-    header_line: int | None = None,
-) -> Table:
-    """Read delimited or aligned text, or Parquet. What is not given is found from the file.
+    @cached_property
+    def lines(self) -> np.ndarray:
+        """Each row's line in its file, from 1. In Parquet and in a workbook, the row's number."""
+        return np.concatenate([np.empty(0, np.int64), *(batch.lines for batch in self.batches())])
 
-    Args:
-        path: The file.
-        wanted: Names that the header should hold. They help to find it, and all columns are still read.
-        encoding: The text's encoding, by any name that Python knows.
-        separator: One ASCII character. " " is any run of spaces and tabs.
-        decimal: The decimal mark, "." or ",".
-        header_line: The header's line, from 1, or 0 if there is no header.
-
-    Returns:
-        A `Table`, for `fit_table` and `predict_table`.
-
-    Raises:
-        InputError: If the file is not a table, or has no rows. The message says what to do.
-
-    Example:
-        >>> from pathlib import Path
-        >>> from torchhw.regression import read_table
-        >>> _ = Path("braking.csv").write_text("Braking test\\nSpeed;Distance\\n20;8,5\\n40;21,5\\n")
-        >>> table = read_table("braking.csv")
-        >>> table.names, table.numbers(1)
-        (['Speed', 'Distance'], array([ 8.5, 21.5]))
-    """
-    _check_options(separator, decimal, header_line)
-    signature = _signature(path)
-    if signature == _PARQUET:
-        return _read_parquet(path, decimal)
-    if signature in (_ZIP, _OLD_EXCEL):
-        raise InputError(f"{path} is a workbook or an archive; save the sheet as CSV or Parquet")
-    text, encoding = read_text(path, encoding)
-    text = text.rstrip("\x1a")  # DOS's end-of-file mark
-    layout = find_layout(text, wanted, separator, header_line)
-    if len(layout.header) > MAX_COLUMNS:
-        raise InputError(f"{path} has {len(layout.header):,} columns; the limit is {MAX_COLUMNS:,}")
-    text = "".join(text.split("\n", layout.lines_above)[layout.lines_above :])
-    if not text or text.isspace():
-        raise InputError(f"{path} has no rows under its header")
-    columns, lines, broken = read_rows(text, layout.separator, len(layout.header), layout.lines_above + 1)
-    names = [name or f"column{index + 1}" for index, name in enumerate(layout.header)]
-    unnamed = frozenset(index for index, name in enumerate(layout.header) if layout.has_header and not name)
-    style = NumberStyle(decimal, layout.decimal_marks, layout.separator)
-    return Table(names, columns, lines, broken, unnamed, style, encoding)
-
-
-def _check_options(separator: str | None, decimal: str | None, header_line: int | None) -> None:
-    if decimal is not None:
-        require_choice("decimal", decimal, (".", ","))
-    if separator is not None:
-        can_separate = len(separator) == 1 and separator.isascii() and separator not in '"\r\n'
-        if not can_separate:
-            raise InputError(f"the separator must be one ASCII character; got {separator!r}")
-    if header_line is not None:
-        require_count("header_line", header_line, 0)
-
-
-def _signature(path: PathLike) -> bytes:
-    """A file's first four bytes. A pipe gives none, since it can be read only once."""
-    if not Path(path).is_file():
-        return b""
-    with Path(path).open("rb") as file:
-        return file.read(4)
-
-
-def _read_parquet(path: PathLike, decimal: str | None) -> Table:
-    from pyarrow import parquet
-
-    try:
-        table = parquet.ParquetFile(path).read()
-    except pa.ArrowException as error:
-        raise InputError(f"{path} is a damaged Parquet file: {error}") from error
-    texts = (pa.types.is_large_string, pa.types.is_string_view, pa.types.is_dictionary)
-    columns = [c.cast(pa.string()) if any(kind(c.type) for kind in texts) else c for c in table.columns]
-    names = [name.strip() for name in table.column_names]
-    indexes = frozenset(index for index, name in enumerate(names) if name.startswith("__index_level_"))
-    return Table(names, columns, np.arange(1, len(table) + 1), unnamed=indexes, style=NumberStyle(decimal))
+    @cached_property
+    def broken(self) -> dict[int, str]:
+        """Each line under the header that is neither blank nor a row, and why."""
+        return dict(sorted(entry for batch in self.batches() for entry in batch.broken.items()))

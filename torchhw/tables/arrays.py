@@ -1,0 +1,48 @@
+"""Between pyarrow's arrays and numpy's, by their buffers: pyarrow's own conversions import pandas."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+
+def whole(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if isinstance(cells, pa.Array):
+        return cells
+    return cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
+
+
+def to_numpy(cells: pa.Array, dtype: Any = np.float64, null: float = np.nan) -> np.ndarray:
+    """The values of an array that holds `dtype`, with `null` for those that are missing."""
+    if not len(cells):
+        return np.empty(0, dtype)
+    validity, data = cells.buffers()
+    values = np.frombuffer(data, dtype, cells.offset + len(cells))[cells.offset :]
+    return np.where(_bits(validity, cells), values, null) if cells.null_count else values
+
+
+def mask(flags: pa.Array) -> np.ndarray:
+    """Where an array of booleans is true, and not null."""
+    if not len(flags):
+        return np.empty(0, bool)
+    validity, data = flags.buffers()
+    return _bits(data, flags) & _bits(validity, flags) if flags.null_count else _bits(data, flags)
+
+
+def keep(cells: pa.Array, flags: np.ndarray) -> pa.Array:
+    """The cells where `flags` is true."""
+    bits = pa.py_buffer(np.packbits(flags, bitorder="little"))
+    return cells.filter(pa.Array.from_buffers(pa.bool_(), len(flags), [None, bits]))
+
+
+def is_null(cells: pa.Array) -> np.ndarray:
+    return ~_bits(cells.buffers()[0], cells) if cells.null_count else np.zeros(len(cells), bool)
+
+
+def is_string(cells: pa.Array) -> bool:
+    return bool(pa.types.is_string(cells.type))
+
+
+def _bits(buffer: pa.Buffer, cells: pa.Array) -> np.ndarray:
+    bits = np.unpackbits(np.frombuffer(buffer, np.uint8), count=cells.offset + len(cells), bitorder="little")
+    return bits[cells.offset :].view(bool)

@@ -1,0 +1,182 @@
+"""Some of a table's rows, with each column in the form that was asked for."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from torchhw.tables.arrays import is_string, keep, to_numpy
+from torchhw.tables.dates import parse_dates, possible_orders, typed_dates
+from torchhw.tables.head import Head
+from torchhw.tables.levels import Levels, encode_levels
+from torchhw.tables.numbers import is_number, is_text, parse_numbers
+from torchhw.tables.source import Piece, Request, Source
+from torchhw.tables.typed_columns import as_text, declared_kind
+
+_MOST_QUOTED_CHARACTERS = 40
+
+
+class Selection(NamedTuple):
+    """The columns to read in each form, by their index in the table. One may be read in several."""
+
+    numbers: Sequence[int] = ()
+    levels: Sequence[int] = ()
+    dates: Sequence[int] = ()
+    texts: Sequence[int] = ()
+
+
+class Reading:
+    """How one file's cells become the selected columns. All is settled here, before its first batch."""
+
+    def __init__(
+        self,
+        source: Source,
+        first: Head,
+        places: Sequence[int],
+        selection: Selection,
+        witnesses: Sequence[int],
+    ) -> None:
+        """`first` is the head of the table's first file, and `places` tell where this one has its columns."""
+        self.file, self.head, self.first, self.places, self.selection = (
+            source.name,
+            source.head,
+            first,
+            places,
+            selection,
+        )
+        styles = self.head.number_styles({places[index] for index in (*selection.numbers, *witnesses)})
+        texts = frozenset(places[index] for index in (*selection.levels, *selection.dates, *selection.texts))
+        self.request = Request({places[index]: styles[places[index]] for index in selection.numbers}, texts)
+        given = self.head.options.dates
+        self.date_orders = {
+            index: frozenset({given}) if given else possible_orders(self.head.samples[places[index]])
+            for index in selection.dates
+        }
+
+
+class Batch:
+    """Consecutive rows of one file. Its columns are dictionaries, by the index in the table.
+
+    Attributes:
+        file: The file's name.
+        numbers: float64, with NaN where a cell is missing or not a number. They may be read-only.
+        levels: `Levels`, whose code is -1 where a cell is missing.
+        dates: Days since 1970-01-01 as float64, with NaN where a cell is not a date.
+        texts: pyarrow's strings, as written. An empty cell is "" or null.
+        broken: Each line among these that is neither blank nor a row, and why.
+        notes: What else a user should know about a line: a flag that was ignored, or a table that was joined.
+    """
+
+    def __init__(self, piece: Piece, reading: Reading) -> None:
+        self.file, self.broken, self.notes = reading.file, piece.broken, piece.notes
+        self._count, self._find_lines, self._reading = piece.count, piece.find_lines, reading
+        self.labelled, self.ends_file = piece.labelled, piece.is_last
+        selection = reading.selection
+        self._cells = {index: piece.columns[reading.places[index]] for group in selection for index in group}
+        self.numbers = {index: self._numbers(index) for index in selection.numbers}
+        self.levels = {index: self._levels(index) for index in selection.levels}
+        self.dates = {index: self._dates(index) for index in selection.dates}
+        self.texts = {index: self._text(index) for index in selection.texts}
+
+    def __len__(self) -> int:
+        return self._count
+
+    @cached_property
+    def lines(self) -> np.ndarray:
+        """Each row's line in the file, from 1."""
+        return self._find_lines()
+
+    @cached_property
+    def is_usable(self) -> np.ndarray:
+        """For each row, whether all its numbers and dates are finite, and none of its levels is missing."""
+        is_usable = np.ones(len(self), bool)
+        for _, _, is_good in self._goodness():
+            is_usable &= is_good
+        return is_usable
+
+    def matrix(self) -> np.ndarray:
+        """The columns of numbers side by side, in the order asked for."""
+        columns = [self.numbers[index] for index in self._reading.selection.numbers]
+        return np.array(columns).reshape(len(columns), len(self)).T
+
+    def faults(self, most: int | None = None) -> dict[int, str]:
+        """Why each row that is not usable is so, by line. With `most`, only the first that many."""
+        rows = np.flatnonzero(~self.is_usable)[:most]
+        faults: dict[int, str] = {}
+        for index, form, is_good in self._goodness() if rows.size else ():
+            for row in rows[~is_good[rows]].tolist():
+                if row not in faults:
+                    faults[row] = f"{self._reading.first.names[index]} {self._fault(index, form, row)}"
+        return {int(self.lines[row]): faults[row] for row in sorted(faults)}
+
+    def drop(self, rows: Sequence[int], why: str) -> None:
+        """Move rows to `broken`."""
+        is_kept = np.ones(len(self), bool)
+        is_kept[list(rows)] = False
+        self.broken |= dict.fromkeys(self.lines[~is_kept].tolist(), why)
+        self.lines, self._count = self.lines[is_kept], int(is_kept.sum())
+        vars(self).pop("is_usable", None)
+        for values in (self.numbers, self.dates):
+            values.update({index: column[is_kept] for index, column in values.items()})
+        for cells in (self.texts, self._cells):
+            cells.update({index: keep(column, is_kept) for index, column in cells.items()})
+        self.levels = {index: levels.of_rows(is_kept) for index, levels in self.levels.items()}
+
+    def _goodness(self) -> list[tuple[int, str, np.ndarray]]:
+        return [
+            *((index, "number", np.isfinite(values)) for index, values in self.numbers.items()),
+            *((index, "date", np.isfinite(values)) for index, values in self.dates.items()),
+            *((index, "level", levels.codes >= 0) for index, levels in self.levels.items()),
+        ]
+
+    def _fault(self, index: int, form: str, row: int) -> str:
+        cells = self._cells[index]
+        cell = (cells[row].as_py() or "").strip() if is_string(cells) else ""
+        is_missing = self._reading.head.is_missing(cell)
+        if form == "number" and (is_missing or not (is_text(cell) or is_number(cell))):
+            return "is missing or infinite"
+        return "is missing" if is_missing else f"is {cell[:_MOST_QUOTED_CHARACTERS]!r}, not a {form}"
+
+    def _line_of(self, row: int) -> int:
+        return int(self.lines[row])
+
+    def _text(self, index: int) -> pa.Array:
+        cells = self._cells[index]
+        return cells if is_string(cells) else as_text(cells)
+
+    def _numbers(self, index: int) -> np.ndarray:
+        cells, reading = self._cells[index], self._reading
+        if is_string(cells):
+            style = reading.request.numbers[reading.places[index]]
+            values = parse_numbers(
+                self._without_codes(cells), style, reading.first.names[index], self._line_of
+            )
+        elif declared_kind(cells) == "number":
+            values = to_numpy(cells if cells.type == pa.float64() else cells.cast(pa.float64(), safe=False))
+        else:
+            values = np.full(len(cells), np.nan)
+        if codes := reading.head.missing_numbers:
+            precision = np.float32 if cells.type == pa.float32() else np.float64
+            values = np.where(np.isin(values, np.array(codes, precision)), np.nan, values)
+        return values
+
+    def _levels(self, index: int) -> Levels:
+        return encode_levels(self._text(index), partial(self._reading.first.level_of, index))
+
+    def _dates(self, index: int) -> np.ndarray:
+        cells, reading = self._cells[index], self._reading
+        if declared_kind(cells) == "date":
+            return typed_dates(cells)
+        cells = self._without_codes(self._text(index))
+        return parse_dates(cells, reading.date_orders[index], reading.first.names[index], self._line_of)
+
+    def _without_codes(self, cells: pa.Array) -> pa.Array:
+        """Text, with nulls for the user's codes: one such as 9999-12-31 would be read as a value."""
+        if not (codes := self._reading.head.missing_words):
+            return cells
+        import pyarrow.compute as pc
+
+        is_code = pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(cells)), pa.array(codes, pa.string()))
+        return pc.if_else(is_code, None, cells)

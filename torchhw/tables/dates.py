@@ -1,0 +1,122 @@
+"""Dates as people write them, as days since 1970-01-01."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import date
+
+import numpy as np
+import pyarrow as pa
+
+from torchhw.errors import InputError
+from torchhw.tables.arrays import is_null, to_numpy
+
+_EPOCH = date(1970, 1, 1).toordinal()
+_SECONDS_IN_A_DAY = 86_400
+_TICKS_IN_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_FIRST_SHORT_YEAR = 1969  # as in POSIX: 69 is 1969, and 68 is 2068
+_MONTH_NAMES = "january february march april may june july august september october november december"
+_MONTHS = {
+    name[:length]: number for number, name in enumerate(_MONTH_NAMES.split(), 1) for length in (3, 4, None)
+}
+_PART = r"(\d{1,4}|[a-z]{3,9})(?:st|nd|rd|th)?"
+_DATE = re.compile(
+    rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?{_PART}([-/.]|[.,]? ){_PART}(?:\2|[.,]? ){_PART}"
+    r"(?:(?:t|,? +)(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?([ap]m)?"
+    r" ?(?:z|utc|gmt|([-+]\d\d)(?::?(\d\d))?)?)?",
+    re.ASCII,
+).fullmatch
+_MONTH_ALONE = re.compile(r"(?:1[89]|2[01])\d\d-\d\d", re.ASCII).fullmatch  # such as 2024-03
+
+
+def readings(cell: str) -> dict[str, float]:
+    """The days that a cell can mean, by the order of its parts. The order is "" where the cell shows it."""
+    text = cell.strip().lower()
+    match = _DATE(f"{text}-01" if _MONTH_ALONE(text) else text)
+    if not match:
+        return {}
+    first, _, second, third, *clock = match.groups()
+    if len(first) == 4 and first.isdigit():
+        orders = {"": (first, second, third)}
+    elif first in _MONTHS:
+        orders = {"": (third, first, second)}
+    elif second in _MONTHS:
+        orders = {"": (third, second, first)}
+    else:
+        orders = {"dmy": (third, second, first), "mdy": (third, first, second), "ymd": (first, second, third)}
+    found = {}
+    for order, (year, month, day) in orders.items():
+        with suppress(ValueError):  # there is no such day, or no such time
+            days = date(_year(year), _MONTHS.get(month) or int(month), int(day)).toordinal() - _EPOCH
+            found[order] = days + _seconds(*clock) / _SECONDS_IN_A_DAY
+    return found
+
+
+def _year(text: str) -> int:
+    if len(text) not in (2, 4):
+        raise ValueError(text)
+    return int(text) if len(text) == 4 else _FIRST_SHORT_YEAR + (int(text) - _FIRST_SHORT_YEAR) % 100
+
+
+def _seconds(hour: str, minute: str, second: str, half: str, zone_hours: str, zone_minutes: str) -> float:
+    """Since midnight, in UTC if the time has an offset. A part that is not written is None."""
+    if not hour:
+        return 0
+    if int(hour) > 24 or int(minute) > 59:
+        raise ValueError(hour)
+    hours = int(hour) % 12 + (12 if half == "pm" else 0) if half else int(hour)
+    minutes = 60 * hours + int(minute)
+    if zone_hours:
+        offset = 60 * abs(int(zone_hours)) + int(zone_minutes or 0)
+        minutes += offset if zone_hours.startswith("-") else -offset
+    return 60 * minutes + float((second or "0").replace(",", "."))
+
+
+def possible_orders(cells: Iterable[str]) -> frozenset[str]:
+    """The orders of day, month and year that all these cells allow."""
+    orders = frozenset({"dmy", "mdy", "ymd"})
+    for found in map(readings, cells):
+        if found and "" not in found:
+            orders = orders.intersection(found) or orders  # `parse_dates` names the cell at fault
+    return orders
+
+
+def typed_dates(cells: pa.Array) -> np.ndarray:
+    """A column of pyarrow's dates or timestamps."""
+    if pa.types.is_date(cells.type):
+        cells = cells.cast(pa.timestamp("ms"))
+    ticks = to_numpy(cells, np.int64, 0)
+    days, rest = np.divmod(ticks, _SECONDS_IN_A_DAY * _TICKS_IN_A_SECOND[cells.type.unit])
+    return np.where(
+        is_null(cells), np.nan, days + rest / _TICKS_IN_A_SECOND[cells.type.unit] / _SECONDS_IN_A_DAY
+    )
+
+
+def parse_dates(
+    cells: pa.Array, orders: frozenset[str], name: str, line_of: Callable[[int], int]
+) -> np.ndarray:
+    """A column of text, with NaN where a cell is not a date. `orders` are those that the head allows."""
+    for iso_type in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
+        with suppress(pa.ArrowInvalid):
+            return typed_dates(cells.cast(iso_type))
+    encoded = cells.dictionary_encode()
+    spellings, codes = encoded.dictionary.to_pylist(), to_numpy(encoded.indices, np.int32, -1)
+    meanings = [readings(cell) for cell in spellings]
+
+    def refusal(code: int, cause: str) -> InputError:
+        line = line_of(int((codes == code).argmax()))
+        return InputError(
+            f"column {name!r}: {spellings[code]!r} on line {line} {cause}; "
+            "give the order of day, month and year with --dates dmy, mdy or ymd"
+        )
+
+    ordered = {code: found for code, found in enumerate(meanings) if found and "" not in found}
+    for code, found in ordered.items():
+        if orders.isdisjoint(found):
+            raise refusal(code, f"is not a date in the order {' or '.join(sorted(orders))}")
+        orders = orders.intersection(found)
+    for code, found in ordered.items():
+        if len({found[order] for order in orders}) > 1:
+            raise refusal(code, "is ambiguous")
+    days = [found.get("", found.get(min(orders), np.nan)) for found in meanings]
+    return np.array([*days, np.nan])[codes]  # the code -1 picks the last

@@ -1,0 +1,104 @@
+"""What a file's first rows say about its columns: their kinds, decimal marks and order of dates."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from torchhw.tables.dates import readings
+from torchhw.tables.levels import MISSING_LEVELS, truth_of, whole_number_level
+from torchhw.tables.numbers import NumberStyle, is_number, is_text, marks_that_read, proven_mark
+from torchhw.tables.options import ReadOptions
+
+Kind = Literal["number", "boolean", "date", "text", "empty"]
+_SAMPLED_CELLS = 200
+
+
+def kind_of(cells: Sequence[str]) -> Kind:
+    """What at least half of a sample of the filled cells are."""
+    sample = cells[:: len(cells) // _SAMPLED_CELLS + 1]
+    words = [cell for cell in sample if is_text(cell)]
+    numbers = sum(map(is_number, sample))
+    if numbers >= len(words):
+        return "number" if numbers else "empty"
+    if all(truth_of(word) is not None for word in words):
+        return "boolean"
+    return "date" if 2 * sum(bool(readings(word)) for word in words) >= len(words) + numbers else "text"
+
+
+@dataclass(eq=False)
+class Head:
+    """A file's names and first rows. All that is decided about a column is decided from these."""
+
+    header: list[str]  # an empty name for a column without one
+    samples: list[Sequence[str]]  # each column's cells
+    options: ReadOptions
+    has_header: bool = True
+    separator: str = ","
+    kinds: dict[int, Kind] = field(default_factory=dict)  # those that the file declares, or that were found
+    lines_above: list[int] = field(default_factory=list)  # those above the table that are not blank
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [name or f"column{index + 1}" for index, name in enumerate(self.header)]
+
+    @cached_property
+    def missing_words(self) -> frozenset[str]:
+        return frozenset(code.strip().lower() for code in self.options.missing)
+
+    @cached_property
+    def missing_numbers(self) -> list[float]:
+        """The codes that are numbers: -999 also stands for -999.0."""
+        numbers = []
+        for code in self.missing_words:
+            with suppress(ValueError):
+                numbers.append(float(code.replace(",", ".") if marks_that_read(code) == [","] else code))
+        return numbers
+
+    def is_missing(self, cell: str) -> bool:
+        word = cell.strip().lower()
+        return word in MISSING_LEVELS or word in self.missing_words or self._is_missing_number(word)
+
+    def _is_missing_number(self, word: str) -> bool:
+        with suppress(ValueError):
+            return bool(self.missing_numbers) and float(word) in self.missing_numbers
+        return False
+
+    def kind(self, index: int) -> Kind:
+        if index not in self.kinds:
+            self.kinds[index] = kind_of([cell for cell in self.samples[index] if not self.is_missing(cell)])
+        return self.kinds[index]
+
+    def number_styles(self, used: Collection[int]) -> dict[int, NumberStyle]:
+        """Each used column's decimal mark. An unused column is no witness: its 1,2 may be a list."""
+        if self.options.decimal:
+            return dict.fromkeys(used, NumberStyle(self.options.decimal, is_given=True))
+        own = {index: proven_mark(self.samples[index]) for index in used}
+        witnessed = {mark for mark in own.values() if mark}
+        return {
+            index: NumberStyle(mark) if mark else self._unproven_style(index, witnessed)
+            for index, mark in own.items()
+        }
+
+    def _unproven_style(self, index: int, witnessed: set[str]) -> NumberStyle:
+        if self.separator == ",":  # such files seldom have decimal commas
+            marks = map(proven_mark, self.samples) if "," in "".join(self.samples[index]) else ()
+            if "." in marks and "," not in witnessed:
+                return NumberStyle(".")
+        if not witnessed:
+            return NumberStyle() if self.separator == ";" else NumberStyle(".", is_assumed=True)
+        always_has_point = all("." in cell for cell in self.samples[index] if is_number(cell))
+        may_be_points = self.separator != ";" and (always_has_point or self.separator == ",")
+        if len(witnessed) == 2 or ("," in witnessed and may_be_points):
+            return NumberStyle()
+        return NumberStyle(*witnessed)
+
+    def level_of(self, index: int, cell: str) -> str | None:
+        """A trimmed cell's category, or None if it is missing."""
+        if self.is_missing(cell):
+            return None
+        if self.kind(index) == "boolean" and (truth := truth_of(cell)) is not None:
+            spellings = (each.strip() for each in self.samples[index] if truth_of(each) is truth)
+            return next(spellings, cell)  # so that TRUE and true are one level
+        return whole_number_level(cell) if self.kind(index) == "number" else cell

@@ -1,0 +1,51 @@
+"""What a user can say about a file, where the file does not show it."""
+
+from dataclasses import dataclass
+
+from torchhw.errors import InputError, require_choice, require_count
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The options of `read_table`, which explains them. None leaves one to be found from the file."""
+
+    wanted: tuple[str, ...] = ()
+    encoding: str | None = None
+    separator: str | None = None
+    decimal: str | None = None
+    header_line: int | None = None
+    lines: tuple[int, int | None] | None = None
+    row_names: bool | None = None
+    quotes: bool | None = None
+    missing: tuple[str, ...] = ()
+    dates: str | None = None
+    sheet: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.decimal is not None:
+            require_choice("decimal", self.decimal, (".", ","))
+        if self.dates is not None:
+            require_choice("dates", self.dates, ("dmy", "mdy", "ymd"))
+        if (separator := self.separator) is not None:
+            can_separate = len(separator) == 1 and separator.isascii() and separator not in '"\r\n\0'
+            if not can_separate:
+                raise InputError(f"the separator must be one ASCII character; got {separator!r}")
+        if self.header_line is not None:
+            require_count("header_line", self.header_line, 0)
+        require_count("the first of --lines", self.first_line)
+        if self.last_line is not None:
+            require_count("the last of --lines", self.last_line, max(self.first_line, self.header_line or 0))
+
+    @property
+    def first_line(self) -> int:
+        return self.lines[0] if self.lines else 1
+
+    @property
+    def last_line(self) -> int | None:
+        return self.lines[1] if self.lines else None
+
+    def refuse(self, names: tuple[str, ...], file: str) -> None:
+        """Refuse the options that mean nothing for a kind of file."""
+        for name in names:
+            if getattr(self, name) is not None:
+                raise InputError(f"--{name.replace('_', '-')} does not apply to {file}")

@@ -1,0 +1,1 @@
+"""Delimited and aligned text: from bytes to blocks of whole rows, and from those to cells."""

@@ -1,0 +1,160 @@
+"""Splitting a block of text into cells: quickly if it is clean, and else with an account of each line."""
+
+import re
+from collections.abc import Callable
+from functools import cache, reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv
+
+from torchhw.tables.arrays import is_null, keep, whole
+from torchhw.tables.numbers import MISSING
+from torchhw.tables.records import SPACES
+from torchhw.tables.source import Piece, Request
+from torchhw.tables.text.blocks import Block, tall_rows
+from torchhw.tables.text.odd_lines import RowShape
+from torchhw.tables.text.split_head import spaces_to_tabs, split_cells
+from torchhw.tables.totals import find_labels
+
+_MISSING_SPELLINGS = sorted({spell(word) for word in MISSING for spell in (str, str.upper, str.title)})
+_NO_DECIMAL_MARK = "\x01"  # so that only whole numbers are read
+
+
+def split_block(block: Block, shape: RowShape, request: Request, lines_before: Callable[[], int]) -> Piece:
+    """Both ways give the same numbers: the quick one gives up at anything that the careful one would note."""
+    text = _tidied(block.text, shape)
+
+    def first_line() -> int:
+        return lines_before() + block.first_line
+
+    columns = _clean_columns(text, block.line_count, shape, request)
+    if columns is None:
+        piece = _careful_piece(block._replace(text=text, first_line=first_line()), shape)
+    else:
+        piece = Piece(columns, block.line_count, cache(lambda: first_line() + np.arange(block.line_count)))
+    piece.is_last = block.is_last
+    piece.labelled = find_labels([piece.columns[index] for index in shape.label_columns])
+    return piece
+
+
+def _tidied(text: bytes, shape: RowShape) -> bytes:
+    """The text as pyarrow needs it: one character between cells, and a cell's quote right after that."""
+    if text.endswith(b"\x1a\n"):  # DOS's end-of-file mark
+        text = text[:-1].rstrip(b"\x1a") + b"\n"
+    if shape.separator == SPACES:
+        is_single_spaced = text.isascii() and not text.startswith(b" ")
+        if is_single_spaced and not any(odd in text for odd in (b'"', b"\t", b"  ", b" \n", b"\n ")):
+            return text.replace(b" ", b"\t")
+        return "\n".join(spaces_to_tabs(line, shape.quotes) for line in text.decode().split("\n")).encode()
+    if shape.quotes and b'"' in text and b' "' in text:
+        between = rf"\x{ord(shape.separator):02x}"
+        return re.sub(rf'(?<![^\n{between}]) *+("(?:[^"]++|"")*+")'.encode(), rb"\1", text)
+    return text
+
+
+def _read(text: bytes, shape: RowShape, converting: csv.ConvertOptions, on_misfit: Any = None) -> pa.Table:
+    names = [str(index) for index in range(shape.layout.usual_width)]
+    reading = csv.ReadOptions(column_names=names, use_threads=False, block_size=len(text) + 1)
+    parsing = csv.ParseOptions(
+        delimiter=shape.delimiter,
+        quote_char='"' if shape.quotes and b'"' in text else False,
+        ignore_empty_lines=False,
+        invalid_row_handler=on_misfit,
+    )
+    return csv.read_csv(pa.BufferReader(text), reading, parsing, converting)
+
+
+def _clean_columns(text: bytes, lines: int, shape: RowShape, request: Request) -> dict[int, pa.Array] | None:
+    """The columns, if each line is a row whose numbers are plain or missing."""
+    numbers = {index: style.mark for index, style in request.numbers.items() if index not in request.texts}
+    marks = set(numbers.values())
+    texts = {*request.texts, *shape.label_columns} - numbers.keys()
+    if len(marks) > 1 or max([*numbers, *texts]) >= shape.layout.usual_width:
+        return None
+    types = dict.fromkeys(texts, pa.string()) | dict.fromkeys(numbers, pa.float64())
+    converting = csv.ConvertOptions(
+        check_utf8=False,
+        include_columns=[str(index) for index in types],
+        column_types={str(index): kind for index, kind in types.items()},
+        null_values=_MISSING_SPELLINGS,
+        decimal_point=next(iter(marks), None) or _NO_DECIMAL_MARK,
+    )
+    try:
+        table = _read(text, shape, converting)
+    except pa.ArrowInvalid:
+        return None
+    columns = dict(zip(types, map(whole, table.columns)))
+    is_clean = (
+        len(table) == lines and _each_row_has_data(columns, shape) and not shape.header_rows(columns).size
+    )
+    return columns if is_clean else None
+
+
+def _each_row_has_data(columns: dict[int, pa.Array], shape: RowShape) -> bool:
+    """A row without a number in the columns that were read may be a blank line, or another table's header."""
+    numbers = [cells for cells in columns.values() if cells.type == pa.float64()]
+    if any(not cells.null_count for cells in numbers):
+        return True
+    return bool(numbers) and not reduce(np.logical_and, map(is_null, numbers)).any()
+
+
+def _careful_piece(block: Block, shape: RowShape) -> Piece:
+    """All the columns, as text."""
+    columns, lines, misfits = _cells_by_line(block, shape)
+    piece = Piece({}, 0, lambda: lines)
+    mended, others = {}, {}
+    for line, text in misfits.items():
+        cells = split_cells(text, shape.delimiter, shape.quotes)
+        if row := shape.mend(cells, line, piece):
+            mended[line] = row
+        elif line in piece.broken:
+            others[line] = cells
+    columns += [pa.nulls(len(lines), pa.string())] * (shape.width - len(columns))
+    if mended:
+        lines = np.append(lines, list(mended))
+        order = lines.argsort()
+        added = (pa.array(cells, pa.string()) for cells in zip(*mended.values()))
+        columns, lines = [pa.concat_arrays(parts).take(order) for parts in zip(columns, added)], lines[order]
+    is_row = shape.sort_out(columns, lines, others, piece, block)
+    if not is_row.all():
+        columns, lines = [keep(cells, is_row) for cells in columns], lines[is_row]
+    piece.columns, piece.count = dict(enumerate(columns)), len(lines)
+    return piece
+
+
+def _cells_by_line(block: Block, shape: RowShape) -> tuple[list[pa.Array], np.ndarray, dict[int, str]]:
+    """The columns of the rows of the usual width, their lines, and the text of the other lines."""
+    misfits: dict[int, str] = {}
+
+    def note_misfit(row: Any) -> str:
+        misfits[row.number - 1] = row.text
+        return "skip"
+
+    starts = _lines_that_start_rows(block, shape)
+    as_text = csv.ConvertOptions(
+        check_utf8=False,
+        column_types={str(index): pa.string() for index in range(shape.layout.usual_width)},
+        null_values=[""],
+        strings_can_be_null=True,
+        quoted_strings_can_be_null=shape.width > 1,  # in one column, "" is how a missing cell is written
+    )
+    table = _read(block.text, shape, as_text, note_misfit)
+    if len(table) + len(misfits) != len(starts):
+        raise shape.unclosed_quote(block.first_line, "at or after")
+    lines = np.delete(starts, list(misfits))
+    return list(map(whole, table.columns)), lines, {int(starts[at]): text for at, text in misfits.items()}
+
+
+def _lines_that_start_rows(block: Block, shape: RowShape) -> np.ndarray:
+    starts_row = np.ones(block.line_count, bool)
+    at = counted = 0
+    for start, end in tall_rows(block.text, shape.delimiter) if shape.quotes else []:
+        at, counted = at + block.text.count(b"\n", counted, start), start
+        if end > len(block.text):
+            raise shape.unclosed_quote(block.first_line + at)
+        lines = block.text[start : end - 1].decode().split("\n")
+        shape.check_tall_row(lines, block.first_line + at)
+        starts_row[at + 1 : at + len(lines)] = False
+    return block.first_line + np.flatnonzero(starts_row)

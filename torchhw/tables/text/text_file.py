@@ -1,0 +1,154 @@
+"""A file of delimited or aligned text, as a source of rows."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from io import BufferedReader
+from itertools import islice
+from pathlib import Path
+
+from torchhw.errors import InputError
+from torchhw.storage.reading import BLOCK_BYTES, TextBlocks, open_bytes
+from torchhw.tables.find_header import find_layout
+from torchhw.tables.head import Head
+from torchhw.tables.options import ReadOptions
+from torchhw.tables.records import SPACES, Record, has_number
+from torchhw.tables.source import Piece, Request, Share
+from torchhw.tables.text.blocks import (
+    Block,
+    ByteRange,
+    marking_last,
+    numbered,
+    start_of_rows,
+    start_of_share,
+    whole_rows,
+)
+from torchhw.tables.text.odd_lines import RowShape
+from torchhw.tables.text.split_head import find_separator, split_records
+from torchhw.tables.text.split_rows import split_block
+from torchhw.tables.tie_names import Layout
+
+MAX_COLUMNS = 20_000
+HEAD_BYTES = 2**18
+_FEWEST_HEAD_LINES = 8  # however long they are
+_LAYOUT_LINES = 400  # in which the separator and the header are looked for
+
+
+class TextFile:
+    """Opening it reads only its head."""
+
+    def __init__(self, path: Path, name: str, options: ReadOptions) -> None:
+        self.path, self.name, self.options = path, name, options
+        self.encoding, self._known_encoding = "utf_8", options.encoding
+        first_line = options.header_line or options.first_line
+        lines = self._head_lines(first_line)
+        if not lines:
+            raise InputError(f"{name} has no line {first_line}" if first_line > 1 else f"{name} is empty")
+        separator = options.separator or find_separator(lines[:_LAYOUT_LINES], options)
+        records = split_records(lines, first_line, separator, options.quotes is not False)
+        if first_line + 1 < options.first_line:  # the header stands far above the lines that were asked for
+            rows = self._head_lines(options.first_line)
+            records[1:] = split_records(rows, options.first_line, separator, options.quotes is not False)
+        layout = find_layout(records[:_LAYOUT_LINES], separator, options)
+        if len(layout.names) > MAX_COLUMNS:
+            raise InputError(f"{name} has {len(layout.names):,} columns; the limit is {MAX_COLUMNS:,}")
+        body = [record for record in records if record.line >= layout.first_line]
+        if not body:
+            raise InputError(f"{name} has no rows under its header")
+        subheaders = body[: next((at for at, record in enumerate(body) if has_number(record)), 0)]
+        self.head = self._head_of(layout, body[len(subheaders) :], separator)
+        top = layout.header.line if layout.header else layout.first_line
+        self.head.lines_above = [*range(1, first_line), *(each.line for each in records if each.line < top)]
+        self.shape = RowShape(layout, self.head, [record.cells for record in subheaders])
+
+    def _head_lines(self, first_line: int) -> list[str]:
+        lines: list[str] = []
+        size = 0
+        with open_bytes(self.path) as file:
+            blocks = TextBlocks(file, self.name, self._known_encoding, HEAD_BYTES)
+            for block in numbered(blocks, first_line, self.options.last_line):
+                lines += block.text.decode().rstrip("\n").rstrip("\x1a").split("\n")
+                lines += [""] * (block.first_line + block.line_count - first_line - len(lines))
+                size += len(block.text)
+                if not block.text.isascii():
+                    self._known_encoding = blocks.encoding
+                if 2 * size > HEAD_BYTES and len(lines) >= _FEWEST_HEAD_LINES:
+                    break
+        self.encoding = blocks.encoding
+        return lines
+
+    def _head_of(self, layout: Layout, body: list[Record], separator: str) -> Head:
+        width, header = len(layout.names), layout.header.cells if layout.header else None
+        rows = [
+            record.cells + [""] * (width - len(record.cells))
+            for record in body
+            if layout.least_width <= len(record.cells) <= width and record.cells != header
+        ]
+        samples = list(zip(*rows)) or [()] * width
+        return Head(layout.names, list(samples), self.options, layout.header is not None, separator)
+
+    def pieces(self, request: Request, share: Share) -> Iterator[Callable[[], Piece]]:
+        rank, size = share
+        first_line = self.shape.layout.first_line
+        can_enter = size > 1 and not self.options.lines
+        start = start_of_rows(self.path, first_line - 1, HEAD_BYTES) if can_enter else None
+        if start is not None:
+            yield from self._pieces_of_range(request, *self._range(start, share))
+            return
+        with open_bytes(self.path) as file:
+            blocks = marking_last(self._blocks(file, self.name, first_line, self.shape.unclosed_quote))
+            for block in islice(blocks, rank, None, size):
+                yield partial(split_block, block, self.shape, request, lambda: 0)
+
+    def _range(self, rows_start: int, share: Share) -> tuple[int, int, bool]:
+        """A share's first byte, its end, and whether that is the file's."""
+        rank, size = share
+        file_size = self.path.stat().st_size
+        edges = [rows_start + (file_size - rows_start) * each // size for each in range(1, size)]
+        find_start = partial(
+            start_of_share, self.path, separator=self.shape.separator, width=self.shape.layout.usual_width
+        )
+        starts = [0, *sorted(map(find_start, edges)), file_size]
+        return starts[rank], starts[rank + 1], starts[rank + 1] == file_size
+
+    def _pieces_of_range(
+        self, request: Request, start: int, end: int, ends_file: bool
+    ) -> Iterator[Callable[[], Piece]]:
+        lines_before = cache(partial(self._count_lines, start))
+
+        def unclosed(line: int) -> InputError:
+            error = self.shape.unclosed_quote(lines_before() + line)
+            return (
+                error
+                if ends_file
+                else InputError(f"{error}. If it closes in the next rank's share, compress the file")
+            )
+
+        with self._open_range(start, end) as file:
+            name = f"{self.name} from byte {start:,}" if start else self.name
+            blocks = self._blocks(file, name, 1 if start else self.shape.layout.first_line, unclosed)
+            for block in marking_last(blocks) if ends_file else blocks:
+                yield partial(split_block, block, self.shape, request, lines_before)
+
+    def _blocks(
+        self, file: BufferedReader, name: str, first_line: int, unclosed: Callable[[int], InputError]
+    ) -> Iterator[Block]:
+        text = TextBlocks(file, name, self._known_encoding, BLOCK_BYTES)
+        blocks = numbered(text, first_line, self.options.last_line)
+        has_tall_rows = self.shape.quotes and self.shape.separator != SPACES
+        yield from whole_rows(blocks, self.shape.separator, unclosed) if has_tall_rows else blocks
+        if text.encoding != "utf_8":
+            self.encoding = text.encoding
+
+    @contextmanager
+    def _open_range(self, start: int, end: int) -> Iterator[BufferedReader]:
+        with self.path.open("rb") as file:
+            file.seek(start)
+            yield BufferedReader(ByteRange(file, end - start))
+
+    def _count_lines(self, end: int) -> int:
+        with self._open_range(0, end) as file:
+            blocks = TextBlocks(file, self.name, "latin_1")  # in which any bytes are text
+            for _ in blocks:
+                pass
+        return blocks.lines_read
