@@ -6,6 +6,7 @@ import gzip
 import json
 import lzma
 import zipfile
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +43,8 @@ def write_workbook(path, sheets):
         return book.save(path)
     with pd.ExcelWriter(path) as writer:
         for name, rows in sheets.items():
-            pd.DataFrame(rows, dtype=object).to_excel(writer, sheet_name=name, header=False, index=False)
+            padded = list(zip(*zip_longest(*rows)))
+            pd.DataFrame(padded, dtype=object).to_excel(writer, sheet_name=name, header=False, index=False)
 
 
 @pytest.mark.parametrize("decimal", [None, ","])
@@ -85,7 +87,7 @@ def test_standard_input_leaves_no_copy(python, tmp_path, monkeypatch):
 
 def test_clean_files_are_read_without_pandas(python):
     nanoseconds = pa.array([86_400 * 10**9 + 1] * 2, pa.timestamp("ns"))
-    parquet.write_table(pa.table({"x": [1, None], "on": nanoseconds, "n": ["a", "b"], "l": [[1], []]}), "p")
+    parquet.write_table(pa.table({"x": [1, None], "on": nanoseconds, "n": ["a", "b"]}), "p")
     Path("t").write_text('x,on,n\n1,1970-01-02,"a"\nNA,1970-01-02,b\n2,1970-01-02,b\n')
     program = """
 import sys
@@ -96,6 +98,16 @@ for table in map(read_table, "tp"):
 print(sorted({"pandas", "torch", "numba"} & set(sys.modules)))
 """
     assert python("-c", program).stdout == "date 1.0 ['x is missing or infinite']\n" * 2 + "[]\n"
+
+
+def test_parquet_columns_of_any_type():
+    columns = {"l": [[1], None], "b": [True, False], "d": pa.array(["u", "v"]).dictionary_encode()}
+    parquet.write_table(pa.table(columns | {"f": pa.array([-99.9, 2], pa.float32())}), "p")
+    table = read_table("p", missing=[-99.9])
+    (batch,) = table.batches([3], levels=[1, 2])
+    assert list(map(table.kind, range(4))) == ["text", "boolean", "text", "number"]
+    assert (batch.levels[1].names, batch.levels[2].names) == (["True", "False"], ["u", "v"])
+    assert batch.faults() == {1: "f is missing or infinite"}
 
 
 def test_files_and_options_that_do_not_fit():

@@ -42,6 +42,7 @@ def weights(result):
         ("   x  y\n0  1  3\n1  2  5\n2  4  9\n", 3, [], []),
         ("x,y\nAna,1,3\nBo,2,5\nCy,4,9\n", 3, [], []),
         ('"x","y","n"\n"1",1,3,"a"\n"2",2,5,""\n"3",4,9,"b"\n', 3, [], []),
+        ("Model: y = a + b x + e\n3 rows\n1 input\n\nData: y x\n3 1\n5 2\n9 4\n", 3, [], []),
         ("target,y\nx,y\nm,s\n1,3\n2,5\n4,9\n", 3, [3], []),
         ("n,x,y\na,1,3\nb,2,5\nc,4,9\nTotal,7,17\nSource: survey,,", 3, [5, 6], []),
         (
@@ -74,11 +75,12 @@ BY_NUMBER = {"target": "3", "inputs": "2"}
     [
         ("x,y\n1,3,8\n2,5,1\n3,7,4\n", {}, 1, "--no-row-names", 3),
         ("x,y\n8,1,3\n1,2,5\n4,3,7\n", {}, 1, "--row-names", 3),
+        ("x,y,z\n1,1,3,8\n2,2,5,\n3,4,9,1\n", {}, 1, "--row-names", 3),
         ("n,x,y\na,1,3,8\nb,2,5,1\nc,3,7,4\n", {}, 1, "--no-row-names", 3),
         ("x y st. dev\n1 3 0.1\n2 5 0.1\n3 7 0.1\n", {}, 1, "--no-row-names", 3),
         ("place,2019,2020\na,1,3\nb,2,5\nc,3,7", BY_NUMBER, 1, "--header-line 1", 3),
         ("Sales\nt,2019,2020\n7,1,3\n8,2,5\n9,3,7", BY_NUMBER, 2, "--header-line 2", 3),
-        ("0,1,2\n9,1,3\n5,2,5\n7,3,7", BY_NUMBER, 1, "--header-line 1", 3),
+        ("0,1,2\n9,1,3\n5,2,5\n7,3,7", {"target": "2", "inputs": "1"}, 1, "--header-line 1", 3),
         ("dose,10,20\na,1.1,3.2\nb,2.2,5.4\nc,3.3,7.6", BY_NUMBER, 1, "--header-line 1", 3),
         ("x,y\n1,3\n2,5\n3,7\n\nu,v\n60,900\n", {}, 6, "--lines 1-5", 3),
         ("x,y\n1,3\n2,5\n3,7\ny,x\n60,900\n", {}, 5, "--lines 1-4", 3),

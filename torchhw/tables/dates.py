@@ -119,4 +119,4 @@ def parse_dates(
         if len({found[order] for order in orders}) > 1:
             raise refusal(code, "is ambiguous")
     days = [found.get("", found.get(min(orders), np.nan)) for found in meanings]
-    return np.array([*days, np.nan])[codes]  # the code -1 picks the last
+    return np.take([*days, np.nan], codes)  # the code -1 picks the last

@@ -6,6 +6,7 @@ from torchhw.errors import InputError
 from torchhw.tables.numbers import is_number, is_text
 from torchhw.tables.options import ReadOptions
 from torchhw.tables.records import (
+    SPACES,
     Record,
     count_names,
     is_mostly_numbers,
@@ -28,7 +29,7 @@ def find_layout(records: list[Record], separator: str, options: ReadOptions) -> 
         if records[0].line != options.header_line:
             raise InputError(f"line {options.header_line} is blank, so it cannot be the header")
         return layout_under(records[0], records, separator, options)
-    if header := _named_header(records, options.wanted):
+    if header := _named_header(records, separator, options.wanted):
         return layout_under(header, records, separator, options)
     return _layout_by_looks(records, separator, options)
 
@@ -38,11 +39,16 @@ def _without_header(records: list[Record], first_line: int) -> Layout:
     return Layout([""] * width, None, first_line, width, width)
 
 
-def _named_header(records: list[Record], wanted: Collection[str]) -> Record | None:
+def _named_header(records: list[Record], separator: str, wanted: Collection[str]) -> Record | None:
     """The row with the most wanted names. Of several, the fullest of those above the first numbers."""
     width = usual_width(records)
     keys = wanted_keys(wanted, width)
     counts = [count_names(record, keys) if len(record.cells) >= min(width, 2) else 0 for record in records]
+    if separator == SPACES:  # a sentence splits into cells too, but seldom into as many as the rows
+        fitting = [
+            count if abs(len(record.cells) - width) <= 1 else 0 for record, count in zip(records, counts)
+        ]
+        counts = fitting if max(fitting) == max(counts) else counts
     most = max(counts)
     if not most:
         return None

@@ -92,7 +92,7 @@ class Head:
         may_be_points = self.separator != ";" and (always_has_point or self.separator == ",")
         if len(witnessed) == 2 or ("," in witnessed and may_be_points):
             return NumberStyle()
-        return NumberStyle(*witnessed)
+        return NumberStyle(next(iter(witnessed)))
 
     def level_of(self, index: int, cell: str) -> str | None:
         """A trimmed cell's category, or None if it is missing."""

@@ -87,11 +87,10 @@ def _check_spaced_names(header: Record, names: list[str], rows: list[Record], wi
     if len(names) > width:
         raise UntiedNames(f"the header on line {header.line} has more names than the {width} columns; {cure}")
     is_laid_out = "  " in header.text.strip() and "\t" not in header.text
-    if is_laid_out and len(names) == width and rows:
-        places = _columns_under(header, len(names), rows)
-        is_moved = all(len(under) == 1 for under in places[:2]) and 0 not in places[0]
-        ends_over_last = width - 1 in places[-1] or width - 1 in places[-2] if width > 1 else False
-        if is_moved and ends_over_last and width > 2:
+    if is_laid_out and len(names) == width > 2:
+        first, second, *_ = _columns_under(header, len(names), rows)
+        starts_further_right = len(first) == 1 and 0 not in first and second == {min(first) + 1}
+        if starts_further_right:
             raise UntiedNames(f"the names on line {header.line} do not stand over their columns; {cure}")
 
 
@@ -110,7 +109,8 @@ def _has_row_names(
     firsts = [row.cells[0] for row in rows]
     if not any(map(any, extra)):
         return False
-    could_be_row_names = len(extra[0]) == 1 and len(set(firsts)) == len(firsts)
+    has_one_more_column = not any(cell for cells in extra for cell in cells[1:])
+    could_be_row_names = has_one_more_column and len(set(firsts)) == len(firsts)
     if could_be_row_names:
         is_from_r = all(row.text.lstrip().startswith('"') for row in rows) and _quotes_labels(header, rows)
         would_fit_labels = name_key(names[0]) in keys and all(map(is_text, firsts))
@@ -121,7 +121,8 @@ def _has_row_names(
             return True
     is_sometimes_empty = not all(map(any, extra))
     holds_remarks = not any(is_number(cell) for cells in extra for cell in cells)
-    if separator != SPACES and (is_sometimes_empty or (holds_remarks and not could_be_row_names)):
+    signs_of_a_last_column = [is_sometimes_empty, holds_remarks, not could_be_row_names]
+    if separator != SPACES and sum(signs_of_a_last_column) >= 2:
         return False
     raise UntiedNames(
         f"the header on line {header.line} has {len(names)} names, but line {rows[0].line} has "

@@ -27,7 +27,7 @@ def label_columns(head: Head) -> list[int]:
 
 def find_labels(columns: Iterable[pa.Array]) -> dict[int, str]:
     """The label of each row that may sum up others. Average, also a grade, counts only near the end."""
-    labels = {}
+    labels: dict[int, str] = {}
     for cells in filter(is_string, columns):
         import pyarrow.compute as pc
 
@@ -61,7 +61,7 @@ class RunningTotals:
 
     def rows_of_totals(self, values: np.ndarray, sums: list[int], closing: list[int]) -> list[int]:
         """Which of the `candidates` sum up the rows above them, or all those below."""
-        found, start = [], 0
+        found, start = list[int](), 0
         rows = sorted({*sums, *closing})
         for row, next_row in zip(rows, [*rows[1:], len(values)]):
             self._add(values[start:row])

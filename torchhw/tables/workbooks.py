@@ -19,7 +19,7 @@ def write_sheet(path: Path, name: str, options: ReadOptions, target: Path) -> No
     try:
         with path.open("rb") as content:  # so that the content tells the format, and not the suffix
             book = python_calamine.CalamineWorkbook.from_filelike(content)
-        rows = book.get_sheet_by_name(_choose_sheet(book, name, options)).to_python(skip_empty_area=False)
+        rows = _sheet(book, _choose_sheet(book, name, options)).to_python(skip_empty_area=False)
     except python_calamine.CalamineError as error:
         raise InputError(
             f"{name} is an archive, or a damaged or locked workbook ({error}); save the table as .xlsx or CSV"
@@ -27,6 +27,10 @@ def write_sheet(path: Path, name: str, options: ReadOptions, target: Path) -> No
     with target.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, delimiter=SEPARATOR, lineterminator="\n")
         writer.writerows([_spelled(value, options.decimal or ".") for value in row] for row in rows)
+
+
+def _sheet(book: Any, name: str) -> Any:
+    return book.get_sheet_by_name(name, load_merged_cells=False)
 
 
 def _choose_sheet(book: Any, name: str, options: ReadOptions) -> str:
@@ -42,7 +46,7 @@ def _choose_sheet(book: Any, name: str, options: ReadOptions) -> str:
         return sheets[0]
     keys, counts = wanted_keys(options.wanted, 0), {}
     for sheet in sheets:
-        if rows := book.get_sheet_by_name(sheet).to_python(nrows=_SEARCHED_ROWS):
+        if rows := _sheet(book, sheet).to_python(nrows=_SEARCHED_ROWS):
             words = ({name_key(value) for value in row if isinstance(value, str)} for row in rows)
             counts[sheet] = max(len(keys & each) for each in words)
     best = [sheet for sheet, count in counts.items() if count == max(counts.values())] or sheets[:1]

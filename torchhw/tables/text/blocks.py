@@ -100,13 +100,15 @@ def _has_match(text: bytes, pattern: str) -> bool:
 
 
 def marking_last(blocks: Iterable[Block]) -> Iterator[Block]:
-    previous = None
+    """The last two become one, so that a file's closing lines are seen together."""
+    held: list[Block] = []
     for block in blocks:
-        if previous:
-            yield previous
-        previous = block
-    if previous:
-        yield previous._replace(is_last=True)
+        held.append(block)
+        if len(held) > 2:
+            yield held.pop(0)
+    if held:
+        text, count = b"".join(each.text for each in held), sum(each.line_count for each in held)
+        yield Block(text, held[0].first_line, count, is_last=True)
 
 
 def start_of_rows(path: Path, lines_above: int, head_bytes: int) -> int | None:

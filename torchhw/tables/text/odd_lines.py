@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from torchhw.errors import InputError
-from torchhw.tables.arrays import is_null, is_string, mask, to_numpy
+from torchhw.tables.arrays import is_null, is_string, mask
 from torchhw.tables.head import Head
 from torchhw.tables.numbers import is_number, is_text
 from torchhw.tables.records import SPACES, name_key
@@ -74,13 +74,8 @@ class RowShape:
             if (name := self.layout.names[index]) and is_string(columns[index]):
                 import pyarrow.compute as pc
 
-                rows = np.flatnonzero(mask(pc.starts_with(columns[index], name)))
-                lengths = (
-                    to_numpy(pc.utf8_length(pc.utf8_rtrim_whitespace(columns[index])), np.int32, 0)
-                    if rows.size
-                    else rows
-                )
-                return rows[lengths[rows] == len(name)]
+                literal = "".join(rf"\x{{{ord(character):x}}}" for character in name)
+                return np.flatnonzero(mask(pc.match_substring_regex(columns[index], rf"^\s*{literal}\s*$")))
         return np.empty(0, np.int64)
 
     def sort_out(

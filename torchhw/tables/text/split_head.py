@@ -43,7 +43,7 @@ def split_records(lines: list[str], first_line: int, separator: str, quotes: boo
         height = _height(lines, at, separator) if may_go_on else 1
         text = "\n".join(lines[at : at + height])
         cells = [cell.strip() for cell in split_cells(text, separator, quotes)]
-        if any(cells):
+        if any(cells) or text.count('"') % 2:
             records.append(Record(first_line + at, first_line + at + height - 1, text, cells))
         at += height
     return records
