@@ -38,6 +38,9 @@ def weights(result):
         ("x y\n1 3\n2 5\n3 7\n4 9 *", 4, [], ["5"]),
         ("x y\n1 3\n2 5 # checked 2 times\n3 7\n4 9 (est.)", 4, [], ["3", "5"]),
         ("x y\n1 3\n2 5\n3 7\n4 * 9\n1 000 2001", 3, [5, 6], []),
+        ("x y\n1 3 *\n2 5 *\n4 9 **\n", 3, [], ["2", "3", "4"]),
+        ("n,x,y\na,1,3\nb,2,5\nc,4,9\nAll regions,7,17", 3, [5], []),
+        ("n,x,y\nGood,1,3\nPoor,2,5\nAverage,3,7\n", 3, [], []),
         ("x,y\n1,3\n2,5\n3,7,redo\n", 3, [], ["4"]),
         ("   x  y\n0  1  3\n1  2  5\n2  4  9\n", 3, [], []),
         ("x,y\nAna,1,3\nBo,2,5\nCy,4,9\n", 3, [], []),
@@ -86,6 +89,9 @@ BY_NUMBER = {"target": "3", "inputs": "2"}
         ("x,y\n1,3\n2,5\n3,7\ny,x\n60,900\n", {}, 5, "--lines 1-4", 3),
         ("x,y\n9,9\n8,7\n\ny,x\n3,1\n5,2\n", {}, 5, "--lines 5-", 2),
         ("x,y,n\n1,3,a\n2,5,b\n\ny,x,\n60,900,\n", {}, 5, "--lines 1-4", 2),
+        ("x,y\n1,3\n2,5\n\nu,v,w\n60,900,a\n70,9,b\n", {}, 5, "--lines 1-4", 2),
+        ("x y\n1 3\n2 5\n\nu v w\n60 900 a\n", {}, 5, "--lines 1-4", 2),
+        ("x,y\n1,3\n2,5\n\nk,v\nmean,4\nsd,2\nmax,3\n7,900\n", {}, 5, "--lines 1-4", 2),
         ("# x y\n1 3\n2 5\n# y x\n60 900\n", {}, 4, "--lines 1-3", 2),
         (
             'x\ty\tnote\n1\t3\t"big\n2\t5\tok\n3\t7\tok\n4\t9\tsmall"\n5\t11\tok\n6\t13\tok',
@@ -114,6 +120,12 @@ def test_aligned_names_are_not_moved(fit, years, name):
     ]
     with pytest.raises(InputError, match="line 1"):
         fit(f"#        x  y  {name}\n" + "".join(rows))
+
+
+def test_a_second_header_over_one_column_of_numbers():
+    Path("t").write_text("name,y\na,3\nb,5\nc,unknown\nd,7\n\ncity,size\ne,900\n")
+    with pytest.raises(InputError, match="line 7 looks like the header"):
+        read_table("t").numbers(1)
 
 
 def test_joined_tables_are_reported_and_can_be_picked(fit):

@@ -1,5 +1,6 @@
 """Choosing a table's columns, with the reason for each that is left out."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from torchhw.errors import InputError
@@ -37,8 +38,8 @@ def numeric_inputs(table: Table, target: int) -> tuple[list[int], dict[str, str]
 def distinct_names(table: Table, used: list[int]) -> list[str]:
     """The names for the model. Two inputs of one name could not be told apart in its terms."""
     names = [table.names[index] for index in used]
-    for name in names:
-        if names.count(name) > 1:
+    for name, count in Counter(names).items():
+        if count > 1:
             places = " and ".join(str(index + 1) for index in used if table.names[index] == name)
             raise InputError(
                 f"columns {places} are both called {name!r}; rename one, or use only one of them"

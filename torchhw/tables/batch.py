@@ -61,6 +61,7 @@ class Batch:
 
     Attributes:
         file: The file's name.
+        lines_above: The file's lines above its table, such as a title's.
         numbers: float64, with NaN where a cell is missing or not a number. They may be read-only.
         levels: `Levels`, whose code is -1 where a cell is missing.
         dates: Days since 1970-01-01 as float64, with NaN where a cell is not a date.
@@ -72,6 +73,7 @@ class Batch:
     def __init__(self, piece: Piece, reading: Reading) -> None:
         self.file, self.broken, self.notes = reading.file, piece.broken, piece.notes
         self._count, self._find_lines, self._reading = piece.count, piece.find_lines, reading
+        self.lines_above = reading.head.lines_above
         self.labelled, self.ends_file = piece.labelled, piece.is_last
         selection = reading.selection
         self._cells = {index: piece.columns[reading.places[index]] for group in selection for index in group}

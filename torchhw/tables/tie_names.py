@@ -36,11 +36,11 @@ class UntiedNames(InputError):
 def layout_under(header: Record, records: list[Record], separator: str, options: ReadOptions) -> Layout:
     """The layout of the table that has this header."""
     first_line = max(header.last_line + 1, options.first_line)
-    body = _first_table([record for record in records if record.line >= first_line])
+    body = first_table([record for record in records if record.line >= first_line])
     width = usual_width(body) or len(header.cells)
     keys = wanted_keys(options.wanted, width)
     names = _names_in(header, separator, width, keys)
-    widths = Counter(len(record.cells) for record in body if has_number(record))
+    widths = Counter(_width_without_flag(record, len(names)) for record in body if has_number(record))
     if widths[len(names)] >= widths[width]:
         width = len(names)
     rows = [record for record in body if len(record.cells) == width]
@@ -56,7 +56,14 @@ def layout_under(header: Record, records: list[Record], separator: str, options:
     return Layout(names, header, first_line, width, width if separator == SPACES else min(named, width))
 
 
-def _first_table(records: list[Record]) -> list[Record]:
+def _width_without_flag(record: Record, named: int) -> int:
+    """A mark such as * after the last named cell is no column."""
+    rest = "".join(record.cells[named:])
+    is_flag = is_text(rest) and not any(map(str.isalnum, rest))
+    return named if is_flag else len(record.cells)
+
+
+def first_table(records: list[Record]) -> list[Record]:
     """The rows down to the first gap that words follow: another table may be of another width."""
     has_begun = False
     for count, (above, record) in enumerate(pairwise(records), 1):

@@ -10,7 +10,9 @@ from torchhw.tables.arrays import is_string, keep, mask
 from torchhw.tables.head import Head
 
 _SUM = r"(?:grand|sub)?[ -]?totals?|sum|summe|(?:ins)?gesamt|tota(?:le|al)|somme|suma|итого|合计|合計|总计"
-_STATISTIC = r"average|avg|mean|median|min|max|minimum|maximum|std|sd|stdev|count|all|overall|mittelwert"
+_STATISTIC = (
+    r"average|avg|mean|median|min|max|minimum|maximum|std|sd|stdev|count|all(?: .*)?|overall|mittelwert"
+)
 _LABEL = rf"(?i)^\s*(?:(?:.*[ :])?(?:{_SUM})(?:[ :(].*)?|(?:{_STATISTIC})[ :.]*)$"
 _IS_SUM = re.compile(_SUM, re.IGNORECASE).search
 _TOLERANCE = 1e-3  # a printed total is rounded
@@ -26,7 +28,7 @@ def label_columns(head: Head) -> list[int]:
 
 
 def find_labels(columns: Iterable[pa.Array]) -> dict[int, str]:
-    """The label of each row that may sum up others. Average, also a grade, counts only near the end."""
+    """Each label of a row that may sum up others. Average, also a grade, counts if only near the end."""
     labels: dict[int, str] = {}
     for cells in filter(is_string, columns):
         import pyarrow.compute as pc
@@ -35,8 +37,9 @@ def find_labels(columns: Iterable[pa.Array]) -> dict[int, str]:
         found = keep(distinct, mask(pc.match_substring_regex(distinct, _LABEL)))
         if len(found):
             sums = keep(found, np.array([bool(_IS_SUM(label)) for label in found.to_pylist()]))
-            is_near_end = np.arange(len(cells)) >= len(cells) - _MOST_CLOSING_ROWS
-            is_labelled = mask(pc.is_in(cells, sums)) | (mask(pc.is_in(cells, found)) & is_near_end)
+            above_end = cells[: max(0, len(cells) - _MOST_CLOSING_ROWS)]
+            only_near_end = keep(found, ~mask(pc.is_in(found, above_end)))
+            is_labelled = mask(pc.is_in(cells, pa.concat_arrays([sums, only_near_end])))
             labels |= dict(zip(np.flatnonzero(is_labelled).tolist(), keep(cells, is_labelled).to_pylist()))
     return labels
 
@@ -62,12 +65,12 @@ class RunningTotals:
     def rows_of_totals(self, values: np.ndarray, sums: list[int], closing: list[int]) -> list[int]:
         """Which of the `candidates` sum up the rows above them, or all those below."""
         found, start = list[int](), 0
-        rows = sorted({*sums, *closing})
+        rows, labelled_sums = sorted({*sums, *closing}), set(sums)
         for row, next_row in zip(rows, [*rows[1:], len(values)]):
             self._add(values[start:row])
-            is_first = not self.overall[1].any()
-            below = [_sums(values[row + 1 : next_row])] if is_first or not self.section[1].any() else []
-            is_total = _sums_up(values[row], [self.overall, self.section, *below], row in closing)
+            below = [_sums(values[row + 1 : next_row])] if not self.section[1].any() else []
+            spans = [self.overall, self.section, *below]
+            is_total = _sums_up(values[row], spans, row in labelled_sums, row in closing)
             follows_total = row in closing and bool(found) and found[-1] in closing
             start = row
             if is_total or follows_total:
@@ -87,8 +90,8 @@ def _sums(values: np.ndarray) -> np.ndarray:
     return np.array([values.sum(axis=0, where=is_number), is_number.sum(axis=0)])
 
 
-def _sums_up(row: np.ndarray, spans: list[np.ndarray], is_closing: bool) -> bool:
-    """At the file's end one sum is proof enough. Elsewhere each number must be a sum or a mean."""
+def _sums_up(row: np.ndarray, spans: list[np.ndarray], says_sum: bool, is_closing: bool) -> bool:
+    """For a closing "Total" one sum is proof enough. Otherwise each number must be a sum or a mean."""
     is_filled = np.isfinite(row)
     for sums, counts in spans:
         if counts.max(initial=0) < _FEWEST_SUMMED or not is_filled.any():
@@ -98,7 +101,8 @@ def _sums_up(row: np.ndarray, spans: list[np.ndarray], is_closing: bool) -> bool
             _TOLERANCE * np.abs(row), _rounding(row)
         )
         are_all = (is_sum | is_mean)[is_filled].all()
-        if (is_sum.any() or are_all) if is_closing else (is_sum.any() and are_all):
+        is_claimed_sum = says_sum and is_sum.any()
+        if (is_claimed_sum or are_all) if is_closing else (is_claimed_sum and are_all):
             return True
     return False
 

@@ -11,15 +11,15 @@ from torchhw.errors import InputError
 from torchhw.tables.arrays import is_null, is_string, mask
 from torchhw.tables.head import Head
 from torchhw.tables.numbers import is_number, is_text
-from torchhw.tables.records import SPACES, name_key
+from torchhw.tables.records import SPACES, Record, name_key, numeric_columns
 from torchhw.tables.source import Piece
-from torchhw.tables.text.blocks import Block
 from torchhw.tables.tie_names import Layout
 from torchhw.tables.totals import label_columns
 
 _NAME = re.compile(r"[^\W\d]").match  # starts with a letter, unlike "<0.5", "5 kg" and "#DIV/0!"
 _HOLDS_NUMBER = r"^[^\pL]*\pN[^\pL]*(?:[eE][-+]?\d+\s*)?$"  # loosely, to pass over most rows at once
 _YEAR = re.compile(r"(?:1[89]|2[01])\d\d").fullmatch
+_ROWS_AT_FIRST = 20
 _MOST_QUOTED_CHARACTERS = 40
 _CURE_FOR_QUOTES = "give --no-quotes if quotes are ordinary characters in this file"
 
@@ -32,14 +32,18 @@ def _keys(cells: Sequence[str]) -> tuple[str, ...]:
 class RowShape:
     """What a file's rows look like, going by its head."""
 
-    def __init__(self, layout: Layout, head: Head, subheaders: list[list[str]]) -> None:
+    def __init__(self, layout: Layout, head: Head, subheaders: list[Record], rows: list[Record]) -> None:
+        """`subheaders`, such as a row of units, stand under the header. `rows` are the first table's."""
         self.layout, self.head, self.width = layout, head, len(layout.names)
         self.separator, self.quotes = head.separator, head.options.quotes is not False
         self.delimiter = "\t" if self.separator == SPACES else self.separator
-        self.numeric = [index for index in range(self.width) if head.kind(index) == "number"]
+        numeric_at_first = set(
+            numeric_columns([row for row in rows[:_ROWS_AT_FIRST] if len(row.cells) == self.width])
+        )
+        self.numeric = [at for at in range(self.width) if head.kind(at) == "number" or at in numeric_at_first]
         self.label_columns = [index for index in label_columns(head) if index < layout.usual_width]
         self.header_keys = _keys(layout.header.cells) if layout.header else ()
-        self.subheaders = set(map(_keys, subheaders))  # such as a row of units
+        self.subheaders = {_keys(record.cells) for record in subheaders}
 
     def mend(self, cells: list[str], line: int, piece: Piece) -> list[str] | None:
         """The row that a line of another width holds. If it holds none and is not blank, it is broken."""
@@ -79,60 +83,71 @@ class RowShape:
         return np.empty(0, np.int64)
 
     def sort_out(
-        self,
-        columns: list[pa.Array],
-        lines: np.ndarray,
-        others: dict[int, list[str]],
-        piece: Piece,
-        block: Block,
+        self, columns: list[pa.Array], lines: np.ndarray, misfits: dict[int, list[str]], piece: Piece
     ) -> np.ndarray:
-        """Which rows are not blank, and no header. `others` are the cells of the lines of other widths."""
+        """Which rows are not blank, and no header. `misfits` are the cells of the lines of other widths."""
+        is_row, is_data = self._rows_and_data(columns)
+
+        def cells_of(row: int) -> list[str]:
+            return misfits.get(int(lines[row])) or [cells[row].as_py() or "" for cells in columns]
+
+        odd = {int(lines[row]): cells_of(row) for row in np.flatnonzero(is_row & ~is_data).tolist()}
+        odd |= {line: misfits[line] for line in piece.broken}
+        data_rows = np.flatnonzero(is_data)
+        data_lines = lines[data_rows]
+        for line, cells in sorted(odd.items()):
+            if self.header_keys and _keys(cells) == self.header_keys:
+                piece.broken[line] = "it repeats the header"
+                piece.notes[line] = (
+                    f"a second table with this header starts here, and they were joined; {_how_to_pick(line)}"
+                )
+                continue
+            below = int(np.searchsorted(data_lines, line))
+            if below == len(data_lines) and piece.is_last:
+                continue  # no row could be put under the wrong names
+            next_row = cells_of(data_rows[below]) if line + 1 in data_lines[below : below + 1] else []
+            is_set_apart = not below or data_lines[below - 1] < line - 1
+            if self._is_other_header(cells, next_row, is_set_apart):
+                raise InputError(
+                    f"line {line} looks like the header of another table, whose columns may differ; "
+                    f"{_how_to_pick(line)}. If it is a row without values, name its words with --missing"
+                )
+        is_row[np.isin(lines, list(piece.broken))] = False
+        return is_row
+
+    def _rows_and_data(self, columns: list[pa.Array]) -> tuple[np.ndarray, np.ndarray]:
+        """Which rows are not blank, and which of those plainly hold data."""
         import pyarrow.compute as pc
 
-        is_row = ~reduce(
-            np.logical_and, (is_null(cells) | mask(pc.utf8_is_space(cells)) for cells in columns)
-        )
-        is_data = np.zeros(len(lines), bool) if self.numeric else is_row.copy()
+        blanks = (is_null(cells) | mask(pc.utf8_is_space(cells)) for cells in columns)
+        is_row = ~reduce(np.logical_and, blanks)
+        is_data = np.zeros(len(is_row), bool) if self.numeric else is_row.copy()
         for index in self.numeric:
             is_data |= mask(pc.match_substring_regex(columns[index], _HOLDS_NUMBER))
             if (is_data == is_row).all():
                 break
         is_data[self.header_rows(dict(enumerate(columns)))] = False
-        rows = np.flatnonzero(is_row & ~is_data)
-        odd = {int(lines[row]): [cells[row].as_py() or "" for cells in columns] for row in rows.tolist()}
-        data_lines = lines[is_data]
-        for line, cells in sorted((odd | others).items()):
-            if self.header_keys and _keys(cells) == self.header_keys:
-                piece.broken[line] = "it repeats the header"
-                piece.notes[line] = (
-                    "a second table with the same header starts here, and the two were joined; "
-                    f"{_how_to_pick(line)}"
-                )
-                continue
-            following = data_lines[np.searchsorted(data_lines, line) :][:1]
-            if self._is_other_header(cells, line in odd) and (following.size or not block.is_last):
-                raise InputError(
-                    f"line {line} looks like the header of another table, whose columns may differ; "
-                    f"{_how_to_pick(line)}. If it is a row without values, name its words with --missing"
-                )
-        is_row[rows[np.isin(lines[rows], list(piece.broken))]] = False
-        return np.asarray(is_row)
+        return is_row, is_data
 
-    def _is_other_header(self, cells: list[str], has_full_width: bool) -> bool:
+    def _is_other_header(self, cells: list[str], next_row: list[str], is_set_apart: bool) -> bool:
+        """For a line without data, above one with some. `next_row` is that one, if it follows at once."""
         keys = _keys(cells)
-        if keys in self.subheaders or len(set(keys)) < 2:
-            return False
         shared = len(set(keys) & set(self.header_keys))
-        if not has_full_width:  # prose, unless it is mostly the header's names
-            return 2 * shared > len(keys) and len(keys) >= len(self.header_keys)
-        if cells[0].lstrip().startswith("#") and not shared:
+        is_comment = cells[0].lstrip().startswith("#") and not shared
+        if keys in self.subheaders or len(set(keys)) < 2 or is_comment:
             return False
+        if len(cells) != self.width:  # prose, unless it has the header's names or one for each cell below
+            names_next_row = len(self._names(cells)) == len(keys) in (len(next_row), len(_keys(next_row)))
+            return names_next_row or (2 * shared > len(keys) >= len(self.header_keys))
         held = [cells[index].strip() for index in self.numeric]
-        names = {
-            cell.lower() for cell in held if _NAME(cell) and is_text(cell) and not self.head.is_missing(cell)
-        }
+        names = self._names(held)
         are_years = len(set(held)) == len(held) > 1 and all(map(_YEAR, held))
-        return len(names) > 1 or bool(shared and (names or are_years))
+        names_all = len(names) == len(held) and is_set_apart and bool(next_row)
+        return len(names) > 1 or names_all or bool(shared and (names or are_years))
+
+    def _names(self, cells: list[str]) -> set[str]:
+        words = (cell.strip().lower() for cell in cells)
+        return {word for word in words if _NAME(word) and is_text(word) and not self.head.is_missing(word)}
 
     def check_tall_row(self, lines: list[str], line: int) -> None:
         """Refuse a quoted cell whose lines are rows themselves, unless the user vouched for quotes."""

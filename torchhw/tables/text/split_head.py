@@ -3,7 +3,7 @@
 import csv
 from contextlib import suppress
 
-from torchhw.tables.numbers import is_text
+from torchhw.tables.numbers import is_number, is_text
 from torchhw.tables.options import ReadOptions
 from torchhw.tables.records import (
     SPACED_CELL,
@@ -79,10 +79,15 @@ def find_separator(lines: list[str], options: ReadOptions) -> str:
     rows = {separator: even for separator, even in rows.items() if names[separator] == max(names.values())}
     most = max(map(len, rows.values()))
     first = next(separator for separator, even in rows.items() if 2 * len(even) > most)
-    # "1,5 2,5" splits at commas too, but only at spaces into numbers alone.
-    is_spaced = SPACES in rows and _all_numbers(rows[SPACES]) > 2 * _all_numbers(rows[first]) + most / 2
-    return SPACES if is_spaced else first
+    return SPACES if SPACES in rows and _is_spaced(rows[SPACES], rows[first], first) else first
 
 
-def _all_numbers(records: list[Record]) -> int:
-    return sum(not any(map(is_text, record.cells)) for record in records)
+def _is_spaced(at_spaces: list[Record], at_other: list[Record], other: str) -> bool:
+    """`1,5 2,5` splits at commas too, but into a cell of two numbers, while spaces leave no loose comma."""
+
+    def glues_numbers(cell: str) -> bool:
+        return is_text(cell) and sum(map(is_number, cell.split())) > 1
+
+    glued = sum(any(map(glues_numbers, row.cells)) for row in at_other)
+    loose = sum(any(other in cell and is_text(cell) for cell in row.cells) for row in at_spaces)
+    return 2 * glued > len(at_other) and 2 * loose < len(at_spaces) and len(at_spaces) >= glued

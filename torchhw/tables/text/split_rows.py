@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -33,8 +33,8 @@ def split_block(block: Block, shape: RowShape, request: Request, lines_before: C
     if columns is None:
         piece = _careful_piece(block._replace(text=text, first_line=first_line()), shape)
     else:
-        piece = Piece(columns, block.line_count, cache(lambda: first_line() + np.arange(block.line_count)))
-    piece.is_last = block.is_last
+        count = block.line_count
+        piece = Piece(columns, count, lambda: first_line() + np.arange(count), block.is_last)
     piece.labelled = find_labels([piece.columns[index] for index in shape.label_columns])
     return piece
 
@@ -102,22 +102,17 @@ def _each_row_has_data(columns: dict[int, pa.Array], shape: RowShape) -> bool:
 
 def _careful_piece(block: Block, shape: RowShape) -> Piece:
     """All the columns, as text."""
-    columns, lines, misfits = _cells_by_line(block, shape)
-    piece = Piece({}, 0, lambda: lines)
-    mended, others = {}, {}
-    for line, text in misfits.items():
-        cells = split_cells(text, shape.delimiter, shape.quotes)
-        if row := shape.mend(cells, line, piece):
-            mended[line] = row
-        elif line in piece.broken:
-            others[line] = cells
+    columns, lines, texts = _cells_by_line(block, shape)
+    piece = Piece({}, 0, lambda: lines, block.is_last)
+    misfits = {line: split_cells(text, shape.delimiter, shape.quotes) for line, text in texts.items()}
+    mended = {line: row for line, cells in misfits.items() if (row := shape.mend(cells, line, piece))}
     columns += [pa.nulls(len(lines), pa.string())] * (shape.width - len(columns))
     if mended:
         lines = np.append(lines, list(mended))
         order = lines.argsort()
         added = (pa.array(cells, pa.string()) for cells in zip(*mended.values()))
         columns, lines = [pa.concat_arrays(parts).take(order) for parts in zip(columns, added)], lines[order]
-    is_row = shape.sort_out(columns, lines, others, piece, block)
+    is_row = shape.sort_out(columns, lines, misfits, piece)
     if not is_row.all():
         columns, lines = [keep(cells, is_row) for cells in columns], lines[is_row]
     piece.columns, piece.count = dict(enumerate(columns)), len(lines)

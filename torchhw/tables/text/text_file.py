@@ -26,7 +26,7 @@ from torchhw.tables.text.blocks import (
 from torchhw.tables.text.odd_lines import RowShape
 from torchhw.tables.text.split_head import find_separator, split_records
 from torchhw.tables.text.split_rows import split_block
-from torchhw.tables.tie_names import Layout
+from torchhw.tables.tie_names import Layout, first_table
 
 MAX_COLUMNS = 20_000
 HEAD_BYTES = 2**18
@@ -58,8 +58,11 @@ class TextFile:
         subheaders = body[: next((at for at, record in enumerate(body) if has_number(record)), 0)]
         self.head = self._head_of(layout, body[len(subheaders) :], separator)
         top = layout.header.line if layout.header else layout.first_line
-        self.head.lines_above = [*range(1, first_line), *(each.line for each in records if each.line < top)]
-        self.shape = RowShape(layout, self.head, [record.cells for record in subheaders])
+        self.head.lines_above = [
+            *range(options.first_line, first_line),
+            *(each.line for each in records if each.line < top),
+        ]
+        self.shape = RowShape(layout, self.head, subheaders, first_table(body))
 
     def _head_lines(self, first_line: int) -> list[str]:
         lines: list[str] = []
@@ -79,12 +82,9 @@ class TextFile:
 
     def _head_of(self, layout: Layout, body: list[Record], separator: str) -> Head:
         width, header = len(layout.names), layout.header.cells if layout.header else None
-        rows = [
-            record.cells + [""] * (width - len(record.cells))
-            for record in body
-            if layout.least_width <= len(record.cells) <= width and record.cells != header
-        ]
-        samples = list(zip(*rows)) or [()] * width
+        full = [each.cells for each in body if len(each.cells) >= layout.least_width and each.cells != header]
+        rows = [cells for cells in full if len(cells) <= width] or full  # each row may end in a flag
+        samples = list(zip(*((cells + [""] * width)[:width] for cells in rows))) or [()] * width
         return Head(layout.names, list(samples), self.options, layout.header is not None, separator)
 
     def pieces(self, request: Request, share: Share) -> Iterator[Callable[[], Piece]]:
