@@ -78,6 +78,7 @@ BY_NUMBER = {"target": "3", "inputs": "2"}
     [
         ("x,y\n1,3,8\n2,5,1\n3,7,4\n", {}, 1, "--no-row-names", 3),
         ("x,y\n8,1,3\n1,2,5\n4,3,7\n", {}, 1, "--row-names", 3),
+        ("60,125 121,25\n70,125 141,25\n", {"target": "2", "inputs": "1"}, 1, "--separator space", 2),
         ("x,y,z\n1,1,3,8\n2,2,5,\n3,4,9,1\n", {}, 1, "--row-names", 3),
         ("n,x,y\na,1,3,8\nb,2,5,1\nc,3,7,4\n", {}, 1, "--no-row-names", 3),
         ("x y st. dev\n1 3 0.1\n2 5 0.1\n3 7 0.1\n", {}, 1, "--no-row-names", 3),

@@ -150,6 +150,9 @@ def test_several_files_are_matched_by_name():
     assert files == [("a.csv", [2, 3]), ("b.csv", [3]), ("c", [1])]
     assert rows_of_all_ranks(table, 3)[0] == sorted(rows_of(table)[0])
     Path("b.csv").write_text("y,z\n8,3\n")
+    with pytest.raises(InputError, match="has changed since it was opened"):
+        rows_of(table)
+    table = read_table(["a.csv", "b.csv"])
     with pytest.raises(InputError, match=r"b\.csv does not have the columns of a\.csv: it lacks 'x'"):
         rows_of(table)
 

@@ -6,6 +6,7 @@ import weakref
 from dataclasses import replace
 from pathlib import Path
 
+from torchhw.errors import InputError
 from torchhw.storage.files import PathLike
 from torchhw.storage.reading import is_standard_input, name_of, open_bytes
 from torchhw.tables import workbooks
@@ -24,7 +25,7 @@ class TableFile:
     """A file that can be opened again and again. A pipe is kept in a temporary file while this lives."""
 
     def __init__(self, path: PathLike, options: ReadOptions) -> None:
-        self.name, self.path, self.options = name_of(path), Path(path), options
+        self.name, self.path, self.options = name_of(path), Path(path).absolute(), options
         if is_standard_input(path) or not self.path.is_file():
             self._copy(path)
         with open_bytes(self.path) as content, self.path.open("rb") as raw:
@@ -42,6 +43,16 @@ class TableFile:
             self.options = replace(options, separator=workbooks.SEPARATOR, encoding="utf_8", quotes=True)
         else:
             options.refuse(("sheet",), f"{self.name}, which is text")
+        self._first_state = self._state()
+
+    def require_unchanged(self) -> None:
+        """What was found from the head, or in an earlier pass, would not hold for other content."""
+        if self._state() != self._first_state:
+            raise InputError(f"{self.name} has changed since it was opened; read it again")
+
+    def _state(self) -> tuple[int, int]:
+        status = self.path.stat()
+        return status.st_size, status.st_mtime_ns
 
     def open(self) -> Source:
         return (ParquetFile if self.is_parquet else TextFile)(self.path, self.name, self.options)

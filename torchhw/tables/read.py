@@ -87,6 +87,8 @@ class _TableInFiles(Table):
             self._begin_with(files[0].open())
 
     def _sources(self) -> Iterator[tuple[Source, Sequence[int]]]:
+        for file in self._files:
+            file.require_unchanged()
         yield from super()._sources()
         for file in self._files[1:]:
             with self._naming(file.name):

@@ -3,6 +3,7 @@
 import csv
 from contextlib import suppress
 
+from torchhw.errors import InputError
 from torchhw.tables.numbers import is_number, is_text
 from torchhw.tables.options import ReadOptions
 from torchhw.tables.records import (
@@ -60,7 +61,7 @@ def _height(lines: list[str], at: int, separator: str) -> int:
     return reader.line_num
 
 
-def find_separator(lines: list[str], options: ReadOptions) -> str:
+def find_separator(lines: list[str], first_line: int, options: ReadOptions) -> str:
     """Of the separators that show the wanted names, the first that splits many lines into even rows."""
     keys = wanted_keys(options.wanted, 0)
     if len(keys) == 1 and name_key(lines[0].strip('" ')) in keys:
@@ -68,7 +69,7 @@ def find_separator(lines: list[str], options: ReadOptions) -> str:
     rows, names = {}, {}
     for separator in _SEPARATORS:
         if separator == SPACES or any(separator in line for line in lines):
-            records = split_records(lines, 1, separator, options.quotes is not False)
+            records = split_records(lines, first_line, separator, options.quotes is not False)
             width = usual_width(records)
             if even := [each for each in records if len(each.cells) == width > 1 and has_number(each)]:
                 words = {key for key in keys if not key.isdecimal()}
@@ -79,15 +80,20 @@ def find_separator(lines: list[str], options: ReadOptions) -> str:
     rows = {separator: even for separator, even in rows.items() if names[separator] == max(names.values())}
     most = max(map(len, rows.values()))
     first = next(separator for separator, even in rows.items() if 2 * len(even) > most)
-    return SPACES if SPACES in rows and _is_spaced(rows[SPACES], rows[first], first) else first
+    has_rival = first != SPACES and SPACES in rows
+    return SPACES if has_rival and _is_spaced(rows[SPACES], rows[first], first) else first
 
 
 def _is_spaced(at_spaces: list[Record], at_other: list[Record], other: str) -> bool:
     """`1,5 2,5` splits at commas too, but into a cell of two numbers, while spaces leave no loose comma."""
-
-    def glues_numbers(cell: str) -> bool:
-        return is_text(cell) and sum(map(is_number, cell.split())) > 1
-
-    glued = sum(any(map(glues_numbers, row.cells)) for row in at_other)
     loose = sum(any(other in cell and is_text(cell) for cell in row.cells) for row in at_spaces)
-    return 2 * glued > len(at_other) and 2 * loose < len(at_spaces) and len(at_spaces) >= glued
+    glued = [[cell for cell in row.cells if sum(map(is_number, cell.split())) > 1] for row in at_other]
+    if 2 * loose >= len(at_spaces) or 2 * sum(map(bool, glued)) <= len(at_other):
+        return False
+    may_be_thousands = not any(is_text(cell) for cells in glued for cell in cells)  # as in 125 143
+    if may_be_thousands and other == "," and len(at_spaces) == len(at_other):
+        raise InputError(
+            f"line {at_other[0].line} splits into numbers at commas and at spaces; "
+            "say which with --separator , or --separator space"
+        )
+    return len(at_spaces) >= len(at_other) + may_be_thousands

@@ -44,7 +44,7 @@ class TextFile:
         lines = self._head_lines(first_line)
         if not lines:
             raise InputError(f"{name} has no line {first_line}" if first_line > 1 else f"{name} is empty")
-        separator = options.separator or find_separator(lines[:_LAYOUT_LINES], options)
+        separator = options.separator or find_separator(lines[:_LAYOUT_LINES], first_line, options)
         records = split_records(lines, first_line, separator, options.quotes is not False)
         if first_line + 1 < options.first_line:  # the header stands far above the lines that were asked for
             rows = self._head_lines(options.first_line)
