@@ -3,8 +3,9 @@
 Names load on first use: the closed form needs neither torch nor numba, which are slow to import.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from torchhw.runtime.imports import on_first_use
 
 if TYPE_CHECKING:
     from torchhw.regression.batches import Batch as Batch
@@ -51,13 +52,4 @@ _HOMES = {
     "term_names": "regression.polynomials.terms",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"torchhw.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__ = on_first_use(__name__, _HOMES)

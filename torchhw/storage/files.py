@@ -1,4 +1,4 @@
-"""Reading users' text, and writing files that appear whole or not at all."""
+"""Writing files that appear whole or not at all."""
 
 import errno
 import os
@@ -7,28 +7,10 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 from torchhw.errors import InputError
 
 PathLike = str | os.PathLike[str]
-
-
-class Decoded(NamedTuple):
-    text: str  # with every line end as "\n"
-    encoding: str
-
-
-def read_text(path: PathLike, encoding: str | None = None) -> Decoded:
-    from torchhw.storage.reading import TextBlocks, name_of, open_bytes
-
-    with open_bytes(path) as file:
-        blocks = TextBlocks(file, name_of(path), encoding)
-        return Decoded(b"".join(blocks).decode(), blocks.encoding)
-
-
-def unify_line_ends(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def require_writable(path: PathLike) -> None:

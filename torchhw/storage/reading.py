@@ -107,13 +107,16 @@ class TextBlocks:
         self.encoding, self.lines_read = encoding or "utf_8", 0
         self._decoder = _decoder_for(encoding) if encoding else None
         self._line_ends = IncrementalNewlineDecoder(None, translate=True)
+        self._has_returns = False  # in the last block, whose line feed may begin the next
 
     def __iter__(self) -> Iterator[bytes]:
+        import numpy as np  # it counts ten times as fast as bytes do
+
         unfinished = bytearray()
         while True:
             raw = self.file.read(self.block_bytes)
             text = self._as_utf8(raw)
-            self.lines_read += text.count(b"\n")
+            self.lines_read += int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
             if cut := text.rfind(b"\n") + 1:
                 yield without_byte_order_marks(b"".join((unfinished, memoryview(text)[:cut])))
                 unfinished.clear()
@@ -129,6 +132,10 @@ class TextBlocks:
         if self._decoder is None and not raw.isascii():  # up to here, all the encodings agree
             self.encoding = _encoding_of(raw)
             self._decoder = _decoder_for(self.encoding)
+        needs_no_change = self._decoder is None and not (self._has_returns or b"\r" in raw or b"\0" in raw)
+        self._has_returns = b"\r" in raw
+        if needs_no_change:
+            return raw
         try:
             text = self._decoder.decode(raw, final=not raw) if self._decoder else raw.decode()
         except UnicodeError as error:

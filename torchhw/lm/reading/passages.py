@@ -54,7 +54,12 @@ def read_passages(
             blocks = _cut_between_paragraphs(blocks)
         lines_read = 0
         for block in blocks:
-            numbers = np.arange(lines_read, lines_read + block.count(b"\n")) + 1
+            numbers = (
+                np.arange(
+                    lines_read, lines_read + np.count_nonzero(np.frombuffer(block, np.uint8) == LINE_FEED)
+                )
+                + 1
+            )
             if has_records:
                 passage = _records(block, numbers.tolist(), field or _DEFAULT_FIELD, name)
             else:
