@@ -3,8 +3,8 @@
 Words that the training text has only once become <unk> in both texts, unless it has <unk> already.
 So no model has to guess how likely a new word is, or to spell it.
 
-Beside recall stands Kneser-Ney mixed with caches of the same length: of single tokens, of pairs and of
-triples. The mixture's weights are fitted on the training text's last tenth, under a model of the rest.
+Beside recall stands Kneser-Ney mixed with caches of the same length: of single tokens, pairs and triples.
+The mixture is fitted on the passages that recall is fitted on, under a model of the rest.
 """
 
 import sys
@@ -14,6 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from torchhw import lm
+from torchhw.lm.recall.training import held_out_lines
 from torchhw.lm.text import some_lines
 
 RECALL = 1000
@@ -79,8 +80,9 @@ def with_caches(train: lm.Corpus, test: lm.Corpus) -> np.ndarray:
 
 
 def cached_perplexity(train: lm.Corpus, test: lm.Corpus) -> float:
-    is_early = np.arange(len(train.line_numbers)) < 0.9 * len(train.line_numbers)
-    rows = with_caches(some_lines(train, is_early), some_lines(train, ~is_early))
+    is_held_out = held_out_lines(train)
+    rest, held_out = some_lines(train, ~is_held_out), some_lines(train, is_held_out)
+    rows = with_caches(rest, held_out)[:, np.isin(held_out.ids, rest.ids)]  # as in the test, all are known
     weights = np.full(len(rows), 1 / len(rows))
     for _ in range(100):  # expectation and maximisation
         weights *= (rows / (weights @ rows)).mean(axis=1)

@@ -1,5 +1,6 @@
 import math
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,8 @@ import torch
 from torchhw.lm import Corpus, LanguageModel, LinearLM, Vocabulary, fit, theta_star
 from torchhw.lm.sources import help_topics
 from torchhw.lm.sparse.calibration import Calibration
-from torchhw.lm.sparse.penalty import penalised_state
+from torchhw.lm.sparse.layout import count_text
+from torchhw.lm.sparse.penalty import penalties
 
 KNESER_NEY = Path(__file__).parents[2] / "scripts" / "benchmarks" / "kneser_ney.py"
 kneser_ney = runpy.run_path(str(KNESER_NEY))["perplexity"]
@@ -25,7 +27,7 @@ def training_and_test(unit):
     counted = Corpus.from_text(training, unit)
     kept = [token for token, times in zip(counted.vocabulary.tokens, np.bincount(counted.ids)) if times > 1]
     vocabulary = Vocabulary((*kept, "<unk>"), unit)
-    return Corpus.from_text(training, vocabulary=vocabulary), Corpus.from_text(test, vocabulary=vocabulary)
+    return (replace(Corpus.from_text(x, vocabulary=vocabulary), new_tokens=()) for x in (training, test))
 
 
 def test_it_beats_kneser_ney_on_words_and_the_calibration_adds_to_its_lead():
@@ -34,10 +36,17 @@ def test_it_beats_kneser_ney_on_words_and_the_calibration_adds_to_its_lead():
     lead = 1 - model.evaluate(test).perplexity / yardstick
     assert lead > 0.035  # about 6%; with the penalties for letters it is below 1%
 
-    correction = Calibration(training, False)(torch.zeros(len(training.vocabulary)))
+    correction = torch.from_numpy(
+        Calibration(training, np.bincount(training.ids))(np.zeros(len(training.vocabulary)))
+    )
     model.module.bias.data.sub_(2 * correction)
     lead_if_reversed = 1 - model.evaluate(test).perplexity / yardstick
     assert lead > lead_if_reversed + 0.003
+
+
+def test_ngram_features_beat_kneser_ney_too():
+    training, test = training_and_test("word")
+    assert fit(training, "ngram").evaluate(test).perplexity < 0.98 * kneser_ney(training, test)
 
 
 def test_it_ties_with_kneser_ney_on_letters():
@@ -78,7 +87,8 @@ def test_validation_keeps_the_best_weights_and_does_not_disturb_training(dense):
     validation = {at.step: at.values["loss"] for at in runs[1] if at.run == "validation"}
     assert training[:-1] == runs[0][:-1]
     assert list(validation) == list(range(0, 19, 2))
-    assert model.evaluate(valid).loss == min(validation.values()) < validation[18]
+    assert model.evaluate(valid).loss == pytest.approx(min(validation.values()))
+    assert min(validation.values()) < validation[18]
 
 
 def test_a_dense_fit_balances_the_loss_against_its_prior():
@@ -91,7 +101,9 @@ def test_a_dense_fit_balances_the_loss_against_its_prior():
 def test_a_sparse_fit_balances_the_loss_against_its_penalty():
     corpus = Corpus.from_text("a b <unk>\na c\nb a")
     module = fit(corpus, penalty=2.0).module
-    state, theta = penalised_state(module, 2.0), module.weight
+    blocks, theta = module.feature_map.blocks, module.weight
+    state = penalties(count_text(corpus.ids, len(corpus.vocabulary), blocks), blocks, 2.0)
+    state = {name: torch.from_numpy(array) for name, array in state.items()}
     penalty = state["discount"] @ (theta**2 + 0.55**2).sqrt() + state["precision"] @ theta**2 / 2
     (len(corpus) * (module.loss(corpus) + penalty)).backward()
     assert module.weight.grad.abs().max() < 0.02

@@ -61,8 +61,9 @@ def fit(
         valid: Held-out text, read with the vocabulary of `corpus.with_unknown()`. It is scored up to ten
             times, without recall, and the weights that score it best are kept.
         dense: Whether to train a `LinearLM` with a bias in place of a `SparseLM`.
-        steps: How many steps to take. The default is 24 for a large model, and up to 250 for a small one.
-        lr: The step size before its decay. The default is 1.5, or 0.5 if `dense`.
+        steps: How many steps to take. The default is 24 or 40 for a large model, and up to 250 for a
+            small one.
+        lr: The step size before its decay. The default is 1.1; 1.5 for letters, and 0.5 if `dense`.
         penalty: Scales the penalty.
         device: Where to train. The model's `module` is there.
         backend: "auto" uses compiled kernels on the CPU, and "tensor" the operations that a GPU runs.

@@ -15,6 +15,7 @@ from torchhw.lm.sparse.calibration import Calibration, starting_bias
 from torchhw.lm.sparse.layout import CountedTrie
 from torchhw.lm.sparse.loss import Objective
 from torchhw.lm.sparse.penalised_adam import PenalisedAdam
+from torchhw.lm.sparse.penalty import like_letters
 from torchhw.lm.sparse.softmax import Softmax
 from torchhw.lm.text import Corpus
 from torchhw.lm.training_loop import losses_on_divergence, read_losses, take_steps
@@ -22,11 +23,20 @@ from torchhw.optim import Adam, RuleOptimizer
 from torchhw.progress import Callback, Progress
 from torchhw.runtime.device_choice import resolve_device
 
-_DENSE_LR, _SPARSE_LR = 0.5, 1.5
+
+class _Pace(NamedTuple):
+    lr: float
+    last_lr_times_steps: float  # the step size decays to lr times this, over the number of steps
+    eps_in_events: float  # as a part of one event's share of the gradient, whatever the length of the text
+    fewest_steps: int
+
+
+_MOST_STEPS = 250
+_DENSE = _Pace(lr=0.5, last_lr_times_steps=6, eps_in_events=0.05, fewest_steps=_MOST_STEPS)
+_LETTERS = _Pace(lr=1.5, last_lr_times_steps=6, eps_in_events=0.05, fewest_steps=40)
+_WORDS = _Pace(lr=1.1, last_lr_times_steps=13, eps_in_events=0.1, fewest_steps=24)
+_WORDS_WITHOUT_CROSS_TERMS = _WORDS._replace(fewest_steps=40)  # its steps take less than half as long
 _BETAS = (0.7, 0.88)  # a short memory, as there are few steps and no noise to average out
-_EPS_IN_EVENTS = 0.05  # as a part of one event's share of the gradient, whatever the length of the text
-_LAST_LR_TIMES_STEPS = 6  # the step size decays to lr * 6 / steps
-_FEWEST_STEPS, _MOST_STEPS = 40, 250
 _WEIGHT_UPDATES = 60_000_000  # a small model can afford more steps, and characters need them
 _DENSE_VARIANCE = 4.0  # of the Gaussian prior on a dense model's weights
 _VALIDATIONS = 9  # and one more after the last step
@@ -39,6 +49,7 @@ class _Job(NamedTuple, Generic[Model]):
 
     optimizer: RuleOptimizer
     own_term: Callable[[], Tensor]
+    pace: _Pace
     default_steps: int
     calibrated_copy: Callable[[], Model]
     own_term_of: Callable[[Model], Tensor]
@@ -68,8 +79,9 @@ def fit_dense(
         return valid.spelling_loss - float(candidate.log_probabilities(valid.corpus).mean())
 
     job = _Job(
-        optimizer=Adam(groups, **_adam_settings(recipe, _DENSE_LR, len(corpus))),
+        optimizer=Adam(groups, **_adam_settings(recipe, _DENSE, len(corpus))),
         own_term=model.objective(corpus, recipe.ranks),
+        pace=_DENSE,
         default_steps=_MOST_STEPS,
         calibrated_copy=calibrated_copy,
         own_term_of=lambda result: result.objective(corpus, recipe.ranks)(),
@@ -91,8 +103,10 @@ def train_sparse(
 ) -> tuple[np.ndarray, float]:
     """This rank's trained weights, and the whole loss. It takes `state` over, so that its memory is freed."""
     device, trie = resolve_device(recipe.device), text.trie
+    for_words = _WORDS if trie.has_skips else _WORDS_WITHOUT_CROSS_TERMS
+    pace = _LETTERS if like_letters(text.tally.entries[: trie.vocab_size]) else for_words
     weight = torch.from_numpy(start).to(device).requires_grad_()
-    optimizer = PenalisedAdam([weight], **_adam_settings(recipe, _SPARSE_LR, text.tally.events))
+    optimizer = PenalisedAdam([weight], **_adam_settings(recipe, pace, text.tally.events))
     optimizer.state[weight].update(
         {name: torch.from_numpy(state.pop(name)).to(device) for name in list(state)}
     )
@@ -107,7 +121,8 @@ def train_sparse(
     job = _Job(
         optimizer=optimizer,
         own_term=lambda: objective(weight),
-        default_steps=min(max(_WEIGHT_UPDATES // weights, _FEWEST_STEPS), _MOST_STEPS),
+        pace=pace,
+        default_steps=min(max(_WEIGHT_UPDATES // weights, pace.fewest_steps), _MOST_STEPS),
         calibrated_copy=calibrated_copy,
         own_term_of=lambda result: objective(torch.from_numpy(result).to(device)),
         validation_loss=validation_loss,
@@ -116,9 +131,9 @@ def train_sparse(
     return _train(job, recipe, callback)
 
 
-def _adam_settings(recipe: Recipe, default_lr: float, events: int) -> dict[str, Any]:
-    lr = default_lr if recipe.lr is None else recipe.lr
-    return {"lr": lr, "betas": _BETAS, "eps": _EPS_IN_EVENTS / events, "backend": recipe.backend}
+def _adam_settings(recipe: Recipe, pace: _Pace, events: int) -> dict[str, Any]:
+    lr = pace.lr if recipe.lr is None else recipe.lr
+    return {"lr": lr, "betas": _BETAS, "eps": pace.eps_in_events / events, "backend": recipe.backend}
 
 
 def _train(job: _Job[Model], recipe: Recipe, callback: Callback) -> tuple[Model, float]:
@@ -140,7 +155,7 @@ def _train(job: _Job[Model], recipe: Recipe, callback: Callback) -> tuple[Model,
             job.own_term,
             job.optimizer,
             steps=steps,
-            decay=math.log(max(1, steps / _LAST_LR_TIMES_STEPS)) / max(1, steps),
+            decay=math.log(max(1, steps / job.pace.last_lr_times_steps)) / max(1, steps),
             ranks=recipe.ranks,
             read_every=1 if resolve_device(recipe.device).type == "cpu" else validate_every,
             sharded=job.sharded,

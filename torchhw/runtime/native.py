@@ -19,7 +19,7 @@ import numpy as np
 
 from torchhw.runtime.kernel_cache import KernelFiles
 
-ENTRY_NAME = "torchhw_entry"
+_ENTRY_NAME = "torchhw_entry"
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64)
 _engines: list[Any] = []  # machine code lives as long as its engine
 
@@ -75,10 +75,10 @@ def _entry(module: str, name: str, shapes: tuple[Shape, ...], takes_bytes: bool)
     if code is None:
         from torchhw.runtime.native_source import compile_entry
 
-        code = machine.emit_object(compile_entry(module, name, shapes, takes_bytes))
+        code = machine.emit_object(compile_entry(module, name, shapes, takes_bytes, _ENTRY_NAME))
         files.write(key, code)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _engines.append(engine)
-    return _ENTRY(engine.get_function_address(ENTRY_NAME))
+    return _ENTRY(engine.get_function_address(_ENTRY_NAME))

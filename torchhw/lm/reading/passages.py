@@ -33,10 +33,14 @@ def passage_of(documents: Sequence[str], numbers: Sequence[int] | None = None) -
     """Strings as one passage. Each one's lines have its number, or by default their own from 1."""
     texts = [encoded(unify_line_ends(document)) for document in documents]
     text = b"\n\n".join([*texts, b""])  # a blank line after each, so that no paragraph runs on into the next
-    line_ends = np.flatnonzero(np.frombuffer(text, np.uint8) == LINE_FEED)
+    line_ends = _line_ends(text)
     edges = np.searchsorted(line_ends, np.cumsum([0, *(len(each) + 2 for each in texts)]))
     line_numbers = np.arange(1, len(line_ends) + 1) if numbers is None else np.repeat(numbers, np.diff(edges))
     return Passage(text, line_numbers, edges[:-1])
+
+
+def _line_ends(text: bytes) -> np.ndarray:
+    return np.flatnonzero(np.frombuffer(text, np.uint8) == LINE_FEED)
 
 
 def read_passages(
@@ -54,12 +58,7 @@ def read_passages(
             blocks = _cut_between_paragraphs(blocks)
         lines_read = 0
         for block in blocks:
-            numbers = (
-                np.arange(
-                    lines_read, lines_read + np.count_nonzero(np.frombuffer(block, np.uint8) == LINE_FEED)
-                )
-                + 1
-            )
+            numbers = lines_read + 1 + np.arange(len(_line_ends(block)))
             if has_records:
                 passage = _records(block, numbers.tolist(), field or _DEFAULT_FIELD, name)
             else:

@@ -35,7 +35,7 @@ def fit_recall(
     prior = np.zeros(WEIGHTS, np.float32)
     prior[BY_DISTANCE + UNKNOWN_RARITY * BUCKETS :][:BUCKETS] = _UNKNOWN_START
     weights = prior.copy()
-    is_held_out = _held_out_lines(corpus)
+    is_held_out = held_out_lines(corpus)
     if is_held_out.any() and not is_held_out.all():
         rest = _without_unused_tokens(some_lines(corpus, ~is_held_out))
         held_out = in_vocabulary(some_lines(corpus, is_held_out), rest.vocabulary)
@@ -49,7 +49,7 @@ def _recall_for(corpus: Corpus, events: int, length: int, weights: np.ndarray) -
     return Recall(length, weights, rarities_of(counts, events), unknown)
 
 
-def _held_out_lines(corpus: Corpus) -> np.ndarray:
+def held_out_lines(corpus: Corpus) -> np.ndarray:
     """Those whose middles lie in the last part of each of a few equal stretches."""
     ends = line_ends(corpus)
     middles = ends - np.diff(ends, prepend=0) / 2

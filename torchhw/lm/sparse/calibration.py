@@ -14,7 +14,7 @@ import numpy as np
 from torchhw.lm.text import Corpus
 
 _PASSAGES = 256  # of equal length
-_CLUMPING_POWER = 0.25  # a word's odds are divided by this power of its clumping
+_CLUMPING_POWER = 0.3  # a word's odds are divided by this power of its clumping
 _NEVER = -40.0  # the starting bias of a token that the text lacks
 
 
