@@ -20,6 +20,22 @@ def test_version_1_language_models(kind):
     assert model.evaluate("a café\na c").loss == pytest.approx(model.training_loss, rel=1e-6)
 
 
+@pytest.mark.parametrize(("kind", "as_released"), [("sparse", -11.06115189), ("dense", -8.84608242)])
+def test_version_1_keeps_its_scores_gains_spellings_and_saves_anew(kind, as_released):
+    model = LanguageModel.load(STORED / f"{kind}-1.safetensors")
+    model.save("new")
+    for each in (model, LanguageModel.load("new")):
+        assert each.score("café <unk> a a") == pytest.approx(as_released)
+        assert each.score("café cafe a a") < as_released - 4
+
+
+@pytest.mark.parametrize(("kind", "as_released"), [("sparse", -50.5405542), ("dense", -74.5561366)])
+def test_version_2_language_models(kind, as_released):
+    """Both lower the case and split off punctuation. The sparse one is pruned, and has recall."""
+    model = LanguageModel.load(STORED / f"{kind}-2.safetensors")
+    assert model.score("A Zoë, c\nzoë café") == pytest.approx(as_released)
+
+
 def test_version_1_regression():
     model = Regressor.load(STORED / "regression-1.safetensors")
     assert model.coefficients_ == pytest.approx({"1": 1, "x": 2, "x^2": 3})

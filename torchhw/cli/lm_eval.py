@@ -42,6 +42,7 @@ def evaluate(
     """Score a text of any size: its perplexity and bits per byte."""
     files = text_files(texts)
     from torchhw.lm import LanguageModel
+    from torchhw.lm.evaluation import perplexities_of
 
     printer = _Printer(per_line or per_token, per_token, as_json, names_files=len(files) > 1)
     scores = LanguageModel.load(model).evaluate_files(files, encoding, field, each=printer)
@@ -54,8 +55,8 @@ def evaluate(
     lines = [
         *encoding_notes(files, printer.encoding),
         f"{scores.events:,} events, {scores.unknown:,} of them unknown words",
-        f"Loss {scores.loss:.4f}, perplexity {scores.perplexity:.2f} "
-        f"({scores.perplexity_known:.2f} on known words), {scores.bits_per_byte:.4f} bits per byte",
+        f"Loss {scores.loss:.4f}, perplexity {perplexities_of(scores)}, "
+        f"{scores.bits_per_byte:.4f} bits per byte",
     ]
     print("\n".join(map(printable, lines)), flush=True)
 

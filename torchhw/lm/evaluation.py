@@ -11,6 +11,8 @@ from torchhw.lm.reading.token_table import encoded
 from torchhw.lm.text import Corpus, line_ends
 from torchhw.lm.vocabulary import BOUNDARY_ID
 
+_LARGEST_IN_FULL = 1e6
+
 
 class TokenScore(NamedTuple):
     """One event of `LanguageModel.token_scores`.
@@ -82,11 +84,18 @@ class Evaluation(NamedTuple):
         return np.asarray(-self.line_log_probabilities / math.log(2) / self.line_bytes)
 
     def __repr__(self) -> str:
-        perplexities = f"{self.perplexity:.2f} ({self.perplexity_known:.2f} on known words)"
         return (
             f"<Evaluation of {self.events:,} events, {self.unknown:,} unknown: loss {self.loss:.4f}, "
-            f"perplexity {perplexities}, {self.bits_per_byte:.4f} bits per byte>"
+            f"perplexity {perplexities_of(self)}, {self.bits_per_byte:.4f} bits per byte>"
         )
+
+
+def perplexities_of(scores: Evaluation) -> str:
+    whole, known = (
+        f"{x:.2f}" if x < _LARGEST_IN_FULL else f"{x:.2e}"
+        for x in (scores.perplexity, scores.perplexity_known)
+    )
+    return f"{whole} ({known} on known words)"
 
 
 class Sums(NamedTuple):

@@ -5,7 +5,6 @@ Kneser-Ney's *discount*. κ is the *precision* of a Gaussian prior. Rounding off
 few dozen steps.
 """
 
-
 import numpy as np
 
 from torchhw.lm.blocks import BEFORE_LAST, Block
