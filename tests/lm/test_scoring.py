@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from torchhw import InputError
@@ -36,6 +36,7 @@ def model_of(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 @given(line=lines)
+@example(line="a b c " * 50 + "café" * 40)  # more tokens, and more letters, than a kernel takes at once
 def test_every_way_to_score_a_line_agrees(kind, line):
     model, tolerance = model_of(kind), {"rel": 1e-6, "abs": 1e-5}
     scores, state = model.token_scores(line), model.start()
@@ -66,9 +67,13 @@ def test_a_list_has_a_score_for_each_item():
     model = model_of("default")
     ends_at_once = math.log(dict(model.most_likely("", 99))["\n"])
     both = model.score("a b") + model.score("c")
-    assert model.score(["", "a b", " \n", "a b\n\nc", ""]) == pytest.approx(
-        [ends_at_once, model.score("a b"), ends_at_once, both, ends_at_once]
-    )
+    for times in (1, 3000):  # a long list takes another path
+        assert model.score(["", "a b", " \n", "a b\n\nc", ""] * times) == pytest.approx(
+            [ends_at_once, model.score("a b"), ends_at_once, both, ends_at_once] * times
+        )
+    for bad in (["a", None], b"a", [None]):
+        with pytest.raises(InputError):
+            model.score(bad)
     assert model.score("a b\n\nc") == pytest.approx(both)
     assert model.score([]).shape == (0,)
     assert model.score(np.array(["a b", "c"])).tolist() == model.score(iter(["a b", "c"])).tolist()

@@ -20,27 +20,11 @@ class Pairs(NamedTuple):
     times: Tensor
 
 
-def distinct_pairs(major: Tensor, minor: Tensor, size: int) -> Pairs:
-    """The distinct `(major[i], minor[i])`, where each minor is below `size`."""
-    keys = torch.add(minor, major.long(), alpha=size)
-    if keys.is_cpu:
-        keys.numpy().sort()  # faster than torch's sort, which also finds the order
-    else:
-        keys = keys.sort().values
-    keys, times = keys.unique_consecutive(return_counts=True)
-    return _unpacked(keys, times, size)
-
-
 def group_pairs(major: Tensor, minor: Tensor, size: int) -> tuple[Pairs, Tensor]:
-    """`distinct_pairs`, and which of them each given pair is."""
+    """The distinct `(major[i], minor[i])`, where each minor is below `size`, and which each given pair is."""
     keys, order = torch.add(minor, major.long(), alpha=size).sort()
     keys, groups, times = keys.unique_consecutive(return_inverse=True, return_counts=True)
-    return _unpacked(keys, times, size), torch.empty_like(order).scatter_(0, order, groups)
-
-
-def _unpacked(keys: Tensor, times: Tensor, size: int) -> Pairs:
-    major = keys // size
-    return Pairs(major, keys.sub_(major, alpha=size), times)
+    return Pairs(keys // size, keys % size, times), torch.empty_like(order).scatter_(0, order, groups)
 
 
 @dataclass(frozen=True, eq=False)

@@ -85,11 +85,16 @@ def _numbers(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return array
 
 
+def _kernel_numbers(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Kernels have no float16."""
+    return _numbers(array, shape).astype(np.promote_types(array.dtype, np.float32), copy=False)
+
+
 def _tables_in(arrays: Arrays, prefix: str, size: int, context: int) -> Tables:
     trie = Trie(*(arrays[prefix + name] for name in Trie._fields))
     check_trie(trie, size, context)
-    weights = _numbers(arrays[prefix + "weight"], trie.outcomes.shape)
-    return Tables.of(trie, weights, _numbers(arrays[prefix + "totals"], trie.tokens.shape), context)
+    weights = _kernel_numbers(arrays[prefix + "weight"], trie.outcomes.shape)
+    return Tables.of(trie, weights, _kernel_numbers(arrays[prefix + "totals"], trie.tokens.shape), context)
 
 
 def _as_version_2(arrays: Arrays, size: int, context: int) -> Arrays:
@@ -100,8 +105,7 @@ def _as_version_2(arrays: Arrays, size: int, context: int) -> Arrays:
     narrow = {name: arrays[name].clip(max=size).astype(token_type(size)) for name in ("tokens", "outcomes")}
     trie = Trie(*((arrays | narrow)[name] for name in Trie._fields))
     check_trie(trie, size, context)
-    weights = _numbers(arrays["weight"], trie.outcomes.shape)
-    weights = weights.astype(np.promote_types(weights.dtype, np.float32), copy=False)
+    weights = _kernel_numbers(arrays["weight"], trie.outcomes.shape)
     return {**trie._asdict(), "weight": weights, "totals": Softmax(trie, link(trie)).totals(weights)}
 
 
@@ -116,7 +120,7 @@ def _recall_in(arrays: Arrays, length: int, vocabulary: Vocabulary) -> Recall:
     has_each_token = rarities.dtype == np.uint8 and rarities.shape == (len(vocabulary),)
     if unknown is None or not has_each_token or rarities.max() >= UNKNOWN_RARITY or "totals" not in arrays:
         raise InputError("its recall does not match the rest")
-    return Recall(length, _numbers(arrays["recall.weight"], (WEIGHTS,)), rarities, unknown)
+    return Recall(length, _kernel_numbers(arrays["recall.weight"], (WEIGHTS,)), rarities, unknown)
 
 
 def _dense_module(arrays: Arrays, size: int, features: str, context: int) -> "LinearLM":

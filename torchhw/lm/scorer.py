@@ -50,18 +50,21 @@ class Scorer:
         trained, vocabulary = self._trained, self.vocabulary
         is_short = type(text) is str and len(text) < _MOST_IN_ONE_CALL
         if trained.live_module is not None:
-            trained.follow_module(thoroughly=not is_short)
+            trained.follow_module(thoroughly=False)
         if is_short and (in_one_call := trained.score_text):
             is_tidy = text.isascii() and vocabulary._leaves_ascii_alone
             content = (text + "\n").encode() if is_tidy else encoded(vocabulary.tidy(text) + "\n")
             return in_one_call(content, len(content))
+        if isinstance(text, bytes):
+            raise InputError("score takes text, not bytes; decode them first")
         if is_one_line(text):
             return float(self._score_each([text])[0])
         return self._score_each(list(text))
 
     def _score_each(self, texts: list[Any]) -> np.ndarray:
-        if not texts:
-            return np.zeros(0)
+        are_short = all(type(text) is str for text in texts) and sum(map(len, texts)) < _MOST_IN_ONE_CALL
+        if not texts or (are_short and self._trained.score_text):
+            return np.array([self.score(text) for text in texts])
         corpus = documents_of(self._trained, texts)
         return np.add.reduceat(score_corpus(self._trained, corpus).log_probabilities, corpus.document_starts)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from torchhw.errors import InputError
 from torchhw.lm.evaluation import ScoredText
 from torchhw.lm.reading.numbering import number_passages, passage_of_tokens
 from torchhw.lm.reading.passages import Passage, passage_of
@@ -60,16 +61,18 @@ def score_passages(model: Trained, passages: Iterable[Passage]) -> Iterator[Scor
 
 def is_one_line(text: Any) -> bool:
     """A string is one text, and so is a row of a tokenizer's ids."""
-    if isinstance(text, str) or getattr(text, "ndim", None) == 1:
-        return isinstance(text, str) or (
-            all(isinstance(x, Integral) for x in text[:1].tolist()) and len(text) > 0
-        )
-    return isinstance(text, Sequence) and len(text) > 0 and isinstance(text[0], Integral)
+    if hasattr(text, "tolist"):  # an array or a tensor
+        text = text[:1].tolist()
+    return isinstance(text, str) or (
+        isinstance(text, Sequence) and len(text) > 0 and isinstance(text[0], Integral)
+    )
 
 
 def documents_of(model: Trained, texts: list[Any]) -> Corpus:
     """Strings, or lists of tokens, each as a document. A blank one is an empty line, which has one event."""
-    given = not all(isinstance(text, str) for text in texts)
+    given = not isinstance(texts[0], str)
+    if not given and (others := [text for text in texts if not isinstance(text, str)]):
+        raise InputError(f"the lines must all be strings, or all be lists of tokens; one is {others[0]!r}")
     passage = passage_of_tokens(texts, True) if given else passage_of(texts)
     text = number_passages([passage], model.vocabulary, given)
     starts = text.document_starts

@@ -15,7 +15,7 @@ from torchhw.lm.sparse.links import Links, cross_terms, link
 from torchhw.lm.sparse.trie import Index, Trie
 from torchhw.runtime.ranks import ALONE, Ranks
 
-# Natural text has about 6 cross terms an event at two million events, and 12 at twenty million.
+# Natural text has about 5 cross terms an event.
 _MOST_TERMS_PER_EVENT, _TERMS_ALWAYS_ALLOWED = 32, 2**22
 _EVENTS_IN_SAMPLE = 8192  # about; their pairs give the estimate of the cross terms
 _MIXER = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio
