@@ -97,6 +97,8 @@ def check_sharded_language_models():
         for name in alone:
             np.testing.assert_allclose(shared[name], alone[name], rtol=1e-5, atol=1e-5, err_msg=name)
     assert len(stepped[-1][0]) < 0.6 * model.weight_count
+    with pytest.raises(InputError, match="same corpus"):
+        lm.fit(lm.Corpus.from_text("a b" + " a" * dist.get_rank()), distributed=True)
 
 
 def check_models():

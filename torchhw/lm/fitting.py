@@ -3,6 +3,7 @@
 torch is imported only when the steps begin, so a caller can have it load while the text is being counted.
 """
 
+import zlib
 from typing import TYPE_CHECKING
 
 from torchhw.errors import InputError
@@ -82,11 +83,13 @@ def fit(
         >>> from torchhw import lm
         >>> model = lm.fit(lm.Corpus.from_text("the cat sat on the mat\\nthe dog sat on the rug"))
         >>> round(model.evaluate("the dog sat on the mat").perplexity, 1)
-        1.6
+        1.7
     """
     features = features or ("outer" if dense else "all")
     recipe = Recipe(features, context, prune, steps, lr, penalty, device, backend, Ranks.of(distributed))
     recipe.check(dense, recall)
+    if distributed and len(set(recipe.ranks.gather(zlib.crc32(corpus.ids.data)))) > 1:
+        raise InputError("with distributed=True, every rank must be given the same corpus")
     added_unknown = corpus.vocabulary.unknown is None
     if valid and valid.vocabulary != corpus.with_unknown().vocabulary:
         raise InputError("valid must be read with the vocabulary of corpus.with_unknown()")

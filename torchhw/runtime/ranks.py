@@ -2,8 +2,9 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from torchhw.errors import InputError, require_count
@@ -54,16 +55,17 @@ class Ranks(NamedTuple):
         """Replace each tensor or array with its sum over the ranks."""
         if self.size > 1:
             import numpy as np
-            import torch
             import torch.distributed as dist
 
             for tensor in tensors:
-                dist.all_reduce(torch.from_numpy(tensor) if isinstance(tensor, np.ndarray) else tensor)
+                if isinstance(tensor, np.ndarray):
+                    _exchange(dist.all_reduce, tensor)
+                else:
+                    dist.all_reduce(tensor)
 
     def interleave(self, head: "np.ndarray", parts: list["np.ndarray"]) -> "np.ndarray":
         """One vector: `head`, then every rank's first part in rank order, then their second, and so on."""
         import numpy as np
-        import torch
         import torch.distributed as dist
 
         lengths = np.array(self.gather([len(part) for part in parts])).T
@@ -74,7 +76,7 @@ class Ranks(NamedTuple):
             if sender == self.rank:
                 place[:] = parts[part]
             if len(place):
-                dist.broadcast(torch.from_numpy(place.view(np.uint8)), sender)
+                _exchange(partial(dist.broadcast, src=sender), place.view(np.uint8))
         return whole
 
     def backward(self, own_term: "torch.Tensor", parameters: Iterable["torch.Tensor"]) -> None:
@@ -105,6 +107,17 @@ class Ranks(NamedTuple):
 
 
 ALONE = Ranks()
+
+
+def _exchange(collective: Callable[["torch.Tensor"], object], array: "np.ndarray") -> None:
+    """Run a collective on an array, in place. A group that has only NCCL cannot send from the CPU."""
+    import torch
+    import torch.distributed as dist
+
+    tensor = torch.from_numpy(array)
+    sent = tensor.cuda() if dist.get_backend() == "nccl" else tensor
+    collective(sent)
+    tensor.copy_(sent)
 
 
 def _in_group() -> bool:

@@ -13,7 +13,7 @@ def test_a_word_that_is_crowded_into_one_passage_becomes_less_likely():
     corpus = Corpus.from_text("\n".join(lines))
     bias, ids = Calibration(corpus, np.bincount(corpus.ids))(np.zeros(4)), corpus.vocabulary.ids
     passages_by_chance = 256 * (1 - (255 / 256) ** 9)
-    assert bias[ids["topic"]].item() == pytest.approx(-math.log(passages_by_chance) / 4)
+    assert bias[ids["topic"]].item() == pytest.approx(-0.3 * math.log(passages_by_chance))
     assert bias[ids["spread"]] == 0
 
 

@@ -11,11 +11,13 @@ import numpy as np
 
 from torchhw.errors import InputError
 from torchhw.lm.blocks import BEFORE_LAST, Block, context_of, last_tokens
-from torchhw.lm.sparse.grouping import Entries, Groups, all_events, entries_of, subdivide
+from torchhw.lm.sparse.grouping import Entries, Groups, entries_of, group_by_token, subdivide
 from torchhw.lm.sparse.trie import MAX_INDEX, PAIR_LEVEL, ROOT, Index, Trie, token_type
+from torchhw.runtime.ranks import Ranks
 
 _EVERY_ENTRY = 1  # as the least count that an entry needs
 _NO_ENTRY = MAX_INDEX
+_WORK_POWER = 0.93  # a last token's nodes, entries and cross terms grow about as this power of its count
 
 
 class Tally(NamedTuple):
@@ -42,23 +44,17 @@ class _Stretch(NamedTuple):
 
 
 def build_trie(
-    ids: np.ndarray, size: int, blocks: tuple[Block, ...], own: slice, prune: int = 0, least_skip: int = 1
+    ids: np.ndarray, size: int, blocks: tuple[Block, ...], ranks: Ranks, prune: int, least_skip: int
 ) -> tuple[Trie, Tally]:
-    """The shared part of the tree, and the contexts whose last token is in `own`.
+    """The shared part of the tree, and the contexts whose last token is this rank's.
 
     Runs of three or more tokens need more than `prune` occurrences, and a skip node's entries `least_skip`.
     """
-    has_skips = BEFORE_LAST in blocks
-    events, everything = all_events(ids, size)
-    stretches = [_root(ids, size)]
+    has_skips, root = BEFORE_LAST in blocks, _root(ids, size)
+    own = own_tokens(root.entries.counts, ranks)
+    stretches = [root, _skip_nodes(ids, size, own if has_skips else slice(0, 0), ranks, least_skip)]
 
-    skip_events = events.copy() if has_skips else events[:0]
-    skips = subdivide(skip_events, everything if has_skips else Groups.none(), ids, 1, size)
-    stretches.append(_for_every_token(skips, entries_of(skip_events, skips, size, least_skip), size))
-    del skip_events
-
-    groups = subdivide(events, everything, ids, 0, size)
-    groups = groups.chosen((groups.tokens >= own.start) & (groups.tokens < own.stop))
+    events, groups = group_by_token(ids, 0, own, size)
     least = _EVERY_ENTRY if last_tokens(1) in blocks else _NO_ENTRY
     stretches.append(_for_every_token(groups, entries_of(events, groups, size, least), size))
 
@@ -77,6 +73,27 @@ def build_trie(
         stretches.append(_Stretch(groups.tokens, groups.sizes, groups.parents, entries))
     del events, groups
     return _joined(stretches)
+
+
+def own_tokens(token_counts: np.ndarray, ranks: Ranks) -> slice:
+    """The range of last tokens that has this rank's share of the work."""
+    work = np.cumsum(token_counts**_WORK_POWER)
+    cuts = np.searchsorted(work, work[-1] * np.arange(1, ranks.size) / ranks.size).tolist()
+    return slice(*[0, *cuts, len(work)][ranks.rank : ranks.rank + 2])
+
+
+def _skip_nodes(ids: np.ndarray, size: int, own: slice, ranks: Ranks, least: int) -> _Stretch:
+    """Each rank counts those of its own tokens, and then gets the others'."""
+    events, groups = group_by_token(ids, 1, own, size)
+    nodes = _for_every_token(groups, entries_of(events, groups, size, least), size)
+    if ranks.size == 1:
+        return nodes
+    found = nodes.entries
+    ranks.add_up(
+        found.rare, *(by_token.view(np.int32) for by_token in (nodes.counts, found.per_node, found.kinds))
+    )
+    outcomes, counts = (ranks.interleave(each[:0], [each]) for each in (found.outcomes, found.counts))
+    return nodes._replace(entries=found._replace(outcomes=outcomes, counts=counts))
 
 
 def _root(ids: np.ndarray, size: int) -> _Stretch:

@@ -7,7 +7,8 @@ from torchhw.lm.recipe import HeldOut, Recipe
 from torchhw.lm.scoring.predictors import score_ids
 from torchhw.lm.scoring.tables import Tables
 from torchhw.lm.sparse.calibration import Calibration, starting_bias
-from torchhw.lm.sparse.layout import count_text, own_tokens, whole_model
+from torchhw.lm.sparse.counting import own_tokens
+from torchhw.lm.sparse.layout import count_text, whole_model
 from torchhw.lm.sparse.penalty import penalties
 from torchhw.lm.sparse.softmax import Softmax
 from torchhw.lm.text import Corpus

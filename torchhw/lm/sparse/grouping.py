@@ -27,10 +27,6 @@ class Groups(NamedTuple):
         starts, sizes, parents = (np.empty(count, Index) for _ in range(3))
         return cls(starts, sizes, np.empty(count, token_type(vocab_size)), parents)
 
-    @classmethod
-    def none(cls) -> "Groups":
-        return cls.empty(0, 0)
-
     def chosen(self, which: np.ndarray | slice) -> "Groups":
         return Groups(*(array[which] for array in self))
 
@@ -45,21 +41,32 @@ class Entries(NamedTuple):
     rare: np.ndarray  # how many occur once, and twice
 
 
-def all_events(ids: np.ndarray, vocab_size: int) -> tuple[np.ndarray, Groups]:
-    """The text's events in order of outcome, and the one group that they make."""
-    counts, events = np.bincount(ids, minlength=vocab_size), np.empty(len(ids), np.uint64)
-    _sort_by_outcome(ids, counts.cumsum() - counts, events)
-    everything = Groups.empty(1, vocab_size)
-    everything.starts[0], everything.sizes[0] = 0, len(ids)
-    return events, everything
+def group_by_token(ids: np.ndarray, lag: int, tokens: slice, vocab_size: int) -> tuple[np.ndarray, Groups]:
+    """The events whose token at `lag` is in a range, grouped by it, and then in order of outcome."""
+    events, everything = (
+        _by_outcome(ids, lag, tokens.start, tokens.stop, vocab_size),
+        Groups.empty(1, vocab_size),
+    )
+    everything.starts[0], everything.sizes[0] = 0, len(events)
+    return events, subdivide(events, everything, ids, lag, vocab_size)
 
 
 @kernel
-def _sort_by_outcome(ids: np.ndarray, next_places: np.ndarray, events: np.ndarray) -> None:
+def _by_outcome(ids: np.ndarray, lag: int, low: int, high: int, vocab_size: int) -> np.ndarray:
+    """A counting sort."""
+    next_places = np.zeros(vocab_size, np.int64)
     for place in range(len(ids)):
-        outcome = np.uint64(ids[place])
-        events[np.uint64(next_places[outcome])] = np.uint64(place) << _PLACE_SHIFT | outcome
-        next_places[outcome] += 1
+        next_places[np.uint64(ids[place])] += low <= token_before(ids, place, lag) < high
+    total = 0
+    for outcome in range(vocab_size):
+        next_places[outcome], total = total, total + next_places[outcome]
+    events = np.empty(total, np.uint64)
+    for place in range(len(ids)):
+        if low <= token_before(ids, place, lag) < high:
+            token = np.uint64(ids[place])
+            events[np.uint64(next_places[token])] = np.uint64(place) << _PLACE_SHIFT | token
+            next_places[token] += 1
+    return events
 
 
 def subdivide(events: np.ndarray, groups: Groups, ids: np.ndarray, lag: int, vocab_size: int) -> Groups:

@@ -19,7 +19,6 @@ from torchhw.runtime.ranks import ALONE, Ranks
 _MOST_TERMS_PER_EVENT, _TERMS_ALWAYS_ALLOWED = 32, 2**22
 _EVENTS_IN_SAMPLE = 8192  # about; their pairs give the estimate of the cross terms
 _MIXER = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio
-_WORK_POWER = 0.93  # a last token's nodes, entries and cross terms grow about as this power of its count
 
 
 class CountedTrie(NamedTuple):
@@ -34,10 +33,9 @@ def count_text(
     ids: np.ndarray, size: int, blocks: tuple[Block, ...], prune: int = 0, ranks: Ranks = ALONE
 ) -> CountedTrie:
     """This rank's tree. If the cross terms would outgrow the text, the skip nodes keep fewer entries."""
-    own = own_tokens(np.bincount(ids, minlength=size), ranks)
 
     def counted(least_skip: int) -> CountedTrie:
-        trie, tally = build_trie(ids, size, blocks, own, prune, least_skip)
+        trie, tally = build_trie(ids, size, blocks, ranks, prune, least_skip)
         return CountedTrie(trie, link(trie), tally)
 
     text = counted(1)
@@ -45,13 +43,6 @@ def count_text(
         return text
     del text
     return counted(least_skip)
-
-
-def own_tokens(token_counts: np.ndarray, ranks: Ranks) -> slice:
-    """The range of last tokens that has this rank's share of the work."""
-    work = np.cumsum(token_counts**_WORK_POWER)
-    cuts = np.searchsorted(work, work[-1] * np.arange(1, ranks.size) / ranks.size).tolist()
-    return slice(*[0, *cuts, len(work)][ranks.rank : ranks.rank + 2])
 
 
 def _least_skip_count(text: CountedTrie, ranks: Ranks) -> int:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchhw.lm.sparse.layout import CountedTrie, own_tokens
+from torchhw.lm.sparse.counting import own_tokens
+from torchhw.lm.sparse.layout import CountedTrie
 from torchhw.lm.sparse.loss_tensors import TensorLoss
 from torchhw.lm.sparse.softmax import Softmax
 from torchhw.runtime.ranks import Ranks
