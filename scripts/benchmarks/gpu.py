@@ -87,7 +87,7 @@ def fit_times(corpus: lm.Corpus, device: str) -> tuple[float, float]:
 
     start = time.perf_counter()
     with register_optimizer_step_pre_hook(mark):
-        lm.fit(corpus, device=device, callback=mark)
+        lm.fit(corpus, steps=40, device=device, callback=mark)
     return marks[-1] - marks[0], time.perf_counter() - start
 
 
@@ -102,7 +102,7 @@ def language_model(path: Path) -> Iterator[Row]:
     (our_steps, our_fit), (cpu_steps, cpu_fit) = (
         median_fit_times(corpus, device) for device in ("cuda", "cpu")
     )
-    yield Row(f"training on {len(corpus):,} tokens", our_steps, "two CPU cores", cpu_steps)
+    yield Row(f"40 steps of training on {len(corpus):,} tokens", our_steps, "two CPU cores", cpu_steps)
     yield Row("the whole `lm.fit`, with counting", our_fit, "two CPU cores", cpu_fit)
 
 

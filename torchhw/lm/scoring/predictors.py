@@ -26,7 +26,7 @@ _fill_logits = Native(_KERNELS, "fill_logits")
 
 
 class EventScores(NamedTuple):
-    of_ids: np.ndarray  # log p of each event's id, which is <unk> for an unknown word
+    scores: np.ndarray  # log p of each event's id, which is <unk> for an unknown word
     recalled: np.ndarray | None = None  # the log of what a recalled unknown word has beside its share of that
 
 
