@@ -8,7 +8,6 @@ from typer import Option
 from torchhw.cli.lm import comparison_json
 from torchhw.cli.options import RUNS, Device, Json, Seed
 from torchhw.cli.output import curves_note, show, table
-from torchhw.cli.regress import equation
 from torchhw.cli.watching import new_run, removed_if_empty, watching
 from torchhw.progress import silent
 from torchhw.report.figures import new_figure, save_figure
@@ -129,7 +128,7 @@ def _regression(folder: Path, device: str, seed: int) -> _Part:
             losses[method] = model.loss_
         plot_fit(fitted, folder / "regression.png")
     summary = ", ".join(f"{method} {loss:.5f}" for method, loss in losses.items())
-    lines = ["Regression on 0.3 * speed + 0.006 * speed^2 + noise:", *equation(fitted), f"Loss: {summary}"]
+    lines = ["Regression on 0.3 * speed + 0.006 * speed^2 + noise:", model.equation(), f"Loss: {summary}"]
     return _Part({"coefficients": model.coefficients_, "losses": losses}, lines)
 
 

@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from torchhw.regression.polynomials.features import polynomial_features as polynomial_features
     from torchhw.regression.polynomials.terms import term_names as term_names
     from torchhw.regression.summary import Summary as Summary
-    from torchhw.regression.table_fit import DegreeLoss as DegreeLoss
     from torchhw.regression.table_fit import Rows as Rows
     from torchhw.regression.table_fit import TableFit as TableFit
     from torchhw.regression.table_fit import fit_table as fit_table
     from torchhw.regression.table_predict import Predictions as Predictions
+    from torchhw.regression.table_predict import predict_batches as predict_batches
     from torchhw.regression.table_predict import predict_table as predict_table
     from torchhw.tables.read import read_table as read_table
     from torchhw.tables.table import Table as Table
@@ -46,8 +46,8 @@ _HOMES = {
     "fit_table": "regression.table_fit",
     "TableFit": "regression.table_fit",
     "Rows": "regression.table_fit",
-    "DegreeLoss": "regression.table_fit",
     "predict_table": "regression.table_predict",
+    "predict_batches": "regression.table_predict",
     "Predictions": "regression.table_predict",
     "term_names": "regression.polynomials.terms",
 }

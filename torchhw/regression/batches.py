@@ -1,4 +1,4 @@
-"""Rows to fit, a batch at a time, and how they are dealt to the held-out part and to folds."""
+"""Rows to fit, a batch at a time, and how they are dealt to folds."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from torchhw.errors import InputError
 from torchhw.regression.array_inputs import as_row_weights, as_vector, require_in_step, require_row_weights
-from torchhw.regression.columns import Columns, Schema, label
+from torchhw.regression.columns import Columns, Schema
 from torchhw.regression.frames import columns_to_fit
 
 HELD_OUT = -1  # the part that is scored but not fitted. The others are the folds, from 0
@@ -24,6 +23,7 @@ class Batch:
         targets: y, in float64.
         weights: Each row's. By default 1.
         parts: Each row's part: -1 if it is held out. By default 0.
+        is_dealt: Whether `parts` has the folds too, so that the fit does not deal them.
 
     Example:
         >>> from torchhw.regression import Batch
@@ -36,6 +36,7 @@ class Batch:
     targets: np.ndarray
     weights: np.ndarray | None = None
     parts: np.ndarray | None = None
+    is_dealt: bool = False
 
     @classmethod
     def of(
@@ -69,7 +70,7 @@ class Batch:
             rows: A slice, a mask, or their places.
         """
         weights, parts = (None if each is None else each[rows] for each in (self.weights, self.parts))
-        return Batch(self.inputs.take(rows), self.targets[rows], weights, parts)
+        return Batch(self.inputs.take(rows), self.targets[rows], weights, parts, self.is_dealt)
 
     def counted(self) -> "Batch":
         """Without the rows of weight 0, which are as good as absent."""
@@ -114,45 +115,17 @@ def joined(batches: Sequence[Batch]) -> Batch:
         chained([batch.targets for batch in batches]),
         optional([batch.weights for batch in batches], 1.0),
         optional([batch.parts for batch in batches], 0),
+        all(batch.is_dealt for batch in batches),
     )
-
-
-def hold_out(batches: Iterable[Batch], share: float, random: np.random.Generator) -> Iterator[Batch]:
-    """The batches with random rows marked as held out: `round(share * rows)` of them in all.
-
-    A level's first row is never held out, since a level that was not fitted could not be scored.
-    """
-    if not 0 <= share < 1:
-        raise InputError(f"holdout is a share of the rows, at least 0 and below 1; got {share}")
-    rows = held = 0
-    seen: set[tuple[int, str]] = set()
-    for batch in map(Batch.counted, batches):
-        rows += len(batch)
-        order = random.permutation(len(batch))
-        order = order[~_brings_a_new_level(batch.inputs, seen)[order]]
-        chosen = order[: round(share * rows) - held]
-        held += len(chosen)
-        parts = np.zeros(len(batch), np.intp)
-        parts[chosen] = HELD_OUT
-        yield replace(batch, parts=parts)
-
-
-def _brings_a_new_level(inputs: Columns, seen: set[tuple[int, str]]) -> np.ndarray:
-    """Whether each row does. Its levels are added to `seen`."""
-    is_first = np.zeros(len(inputs), bool)
-    for place, levels in inputs.schema.levels.items():
-        if all((place, label(level)) in seen for level in levels):
-            continue
-        for code, row in zip(*np.unique(inputs.codes(place), return_index=True)):
-            is_first[row] |= (place, label(levels[code])) not in seen
-            seen.add((place, label(levels[code])))
-    return is_first
 
 
 def deal_folds(batches: Iterable[Batch], folds: int, random: np.random.Generator) -> Iterator[Batch]:
     """The batches with their training rows dealt at random to folds, whose sizes differ by 1 at most."""
     dealt = 0
     for batch in batches:
+        if batch.is_dealt:
+            yield batch
+            continue
         parts = np.zeros(len(batch), np.intp) if batch.parts is None else batch.parts.copy()
         training = np.flatnonzero(parts != HELD_OUT)
         parts[training] = (dealt + random.permutation(len(training))) % folds

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Any, Self
 
 from torchhw.errors import InputError, require_choice
@@ -14,6 +14,8 @@ from torchhw.regression.fitting import fit_rows, fit_stream
 from torchhw.regression.predictor import Predictor
 from torchhw.regression.scikit_learn import Conventions, warn_of_a_column
 from torchhw.regression.settings import Settings
+from torchhw.regression.together import refusing_together
+from torchhw.runtime.ranks import Ranks
 from torchhw.storage.files import PathLike
 
 
@@ -136,7 +138,7 @@ class Regressor(Predictor, Conventions):
             >>> Regressor().fit([[1, 2], [2, 4], [4, 8]], [3, 5, 9], names=["a", "twice"]).dependent_
             {'twice': ['a']}
         """
-        settings = self._settings()
+        settings = Settings.of_model(self)
         rows = Batch.of(X, y, sample_weight, names, settings.categorical)
         if not rows.inputs.schema.width and settings.degree != 0:
             raise InputError(f"X has 0 feature(s) (shape=({len(rows)}, 0)) while a minimum of 1 is required.")
@@ -170,16 +172,13 @@ class Regressor(Predictor, Conventions):
             >>> Regressor().fit_batches(batches).coef_.round(6)
             array([2.])
         """
-        settings = self._settings()
+        settings = Settings.of_model(self)
         if settings.categorical:
-            raise InputError(
-                "each batch says itself which columns are categories: give categorical to Batch.of"
-            )
-        self._conclude(fit_stream(batches, settings, compare_degrees, callback))
+            raise InputError("give categorical to Batch.of or to fit_table, and not to the model")
+        with refusing_together(Ranks.of(settings.distributed)):
+            fitted = fit_stream(batches, settings, compare_degrees, callback)
+        self._conclude(fitted)
         return self
-
-    def _settings(self) -> Settings:
-        return Settings.of({each.name: getattr(self, each.name) for each in fields(Settings)})
 
     def _conclude(self, fitted: Fitted) -> None:
         self._adopt(fitted)

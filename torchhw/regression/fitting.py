@@ -27,6 +27,7 @@ from torchhw.regression.fitted import Fitted, Results
 from torchhw.regression.measuring import measure, r_squared
 from torchhw.regression.polynomials.terms import distinct_names
 from torchhw.regression.settings import Settings
+from torchhw.regression.together import gather
 from torchhw.regression.uncertainty import Uncertainty, why_undefined
 from torchhw.runtime.ranks import Ranks
 
@@ -41,7 +42,7 @@ def fit_stream(
     ranks = Ranks.of(settings.distributed)
     if settings.chosen_method != "exact":
         own = [batch.take(np.arange(len(batch))) for batch in batches]  # a stream may use its arrays again
-        if not (everyones := [batch for theirs in ranks.gather(own) for batch in theirs]):
+        if not (everyones := [batch for theirs in gather(ranks, own) for batch in theirs]):
             raise InputError("there are no rows to fit")
         return fit_rows(joined(everyones), settings, compare_degrees, callback)
     reduction = _reduce(_dealt(batches, settings), settings)

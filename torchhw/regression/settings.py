@@ -1,7 +1,7 @@
 """`Regressor`'s arguments, checked and frozen, so that changing them later cannot change a fitted model."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
@@ -45,6 +45,10 @@ class Settings:
         is_one = listed is not None and (isinstance(listed, str) or not isinstance(listed, Iterable))
         plain["categorical"] = () if listed is None else tuple(map(_plain, [listed] if is_one else listed))
         return cls(**plain)
+
+    @classmethod
+    def of_model(cls, model: object) -> "Settings":
+        return cls.of({each.name: getattr(model, each.name) for each in fields(cls)})
 
     def __post_init__(self) -> None:
         self._check_degree()

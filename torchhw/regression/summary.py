@@ -50,6 +50,10 @@ class Summary(ShownAsTable):
     notes: list[str]
 
     def _table(self) -> ResultTable:
+        return self.as_table()
+
+    def as_table(self) -> ResultTable:
+        """Its cells as text, for a report that has more to say."""
         columns = {"term": self.terms, "weight": _cells(self.weights)}
         if self.standard_errors is not None and self.intervals is not None and self.p_values is not None:
             tail = 100 * (1 - self.level) / 2

@@ -1,19 +1,20 @@
 """Fitting a table's columns by name, with an account of all that is left out."""
 
 from collections.abc import Sequence
-from copy import copy
-from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from torchhw.errors import InputError
 from torchhw.progress import Callback, Progress, silent
+from torchhw.regression.batches import HELD_OUT, Batch, joined
+from torchhw.regression.degree_choice import DegreeScore
 from torchhw.regression.estimator import Regressor
-from torchhw.regression.polynomials.terms import MAX_FITTED_TERMS, count_terms
-from torchhw.regression.table_columns import distinct_names, named_inputs, numeric_inputs
+from torchhw.regression.settings import Settings
+from torchhw.regression.tabular.choosing import Chooser
+from torchhw.regression.tabular.passes import FittingPass, choose_from_all_rows
 from torchhw.report.result_table import ResultTable, ShownAsTable
-from torchhw.runtime.ranks import Ranks
 from torchhw.tables.table import Table
 
 if TYPE_CHECKING:
@@ -24,7 +25,8 @@ class Rows(NamedTuple):
     """Some of a table's rows, as numbers. It unpacks as `X, y`.
 
     Attributes:
-        inputs: X, of shape (rows, inputs), with the columns in the model's order.
+        inputs: X, of shape (rows, inputs), with the columns in the model's order. A category's cell is
+            its level's place in the model's `levels_`, and a date's is in days since 1970-01-01.
         targets: y, of shape (rows,).
 
     Example:
@@ -40,61 +42,74 @@ class Rows(NamedTuple):
     targets: np.ndarray
 
 
-class DegreeLoss(NamedTuple):
-    """How well the polynomial of one degree fits.
-
-    Attributes:
-        degree: The polynomial's degree.
-        terms: How many terms it has, the constant included.
-        loss: The mean loss on the training rows.
-        holdout_loss: The mean loss on the held-out rows, or None if there are none.
-
-    Example:
-        >>> from pathlib import Path
-        >>> from torchhw.regression import Regressor, fit_table, read_table
-        >>> _ = Path("square.csv").write_text("x,y\\n0,0\\n1,1\\n2,4\\n3,9\\n")
-        >>> fit = fit_table(read_table("square.csv"), "y", model=Regressor(2), compare_degrees=True)
-        >>> [(each.degree, round(each.loss, 6)) for each in fit.degrees]
-        [(0, 12.25), (1, 1.0), (2, 0.0)]
-    """
-
-    degree: int
-    terms: int
-    loss: float
-    holdout_loss: float | None
-
-
-@dataclass(frozen=True, repr=False)
 class TableFit(ShownAsTable):
     """The result of `fit_table`. It shows as a table, in a terminal and in a notebook.
 
-    Attributes:
+    It does not hold a large table's rows: `training`, `held_out`, `sample` and `plot` read them again.
+
+    Args:
         model: The fitted `Regressor`, whose terms carry the columns' names.
+        done: The pass over the table that fitted it.
+
+    Attributes:
         target: The predicted column's name, as the table spells it.
-        training: The rows that were fitted.
-        held_out: The rows that were only scored, or None.
-        skipped: Each line of the file that was left out, in order, and why.
+        n_skipped: How many lines were left out.
+        skipped: The first 10,000 of them, and why. A key is a line or, of several files, `(file, line)`.
+        notes: What else was noticed, likewise: a flag that was ignored, or a second table that was joined.
+        account: Those two with their counts, and the lines above each file's table.
         ignored: Each column that was not taken as an input by default, and why.
-        degrees: The losses of each degree that was fitted. The last is `model`'s.
-        notes: What else was noticed, by line: a flag that was ignored, or a second table that was joined.
+        degrees: A `DegreeScore` for each degree that was fitted.
+        holdout_loss: The model's mean loss on the held-out rows, or None if there are none.
 
     Example:
         >>> from pathlib import Path
         >>> from torchhw.regression import fit_table, read_table
         >>> _ = Path("notes.csv").write_text("x,y,note\\n1,3,a\\n2,NA,b\\n4,9,c\\n")
         >>> fit = fit_table(read_table("notes.csv"), "y")
-        >>> fit.skipped, fit.ignored
-        ({3: 'y is missing or infinite'}, {'note': 'it is not numeric'})
+        >>> fit.skipped, list(fit.ignored)
+        ({3: 'y is missing or infinite'}, ['note'])
     """
 
-    model: Regressor
-    target: str
-    training: Rows
-    held_out: Rows | None
-    skipped: dict[int, str]
-    ignored: dict[str, str]
-    degrees: list[DegreeLoss]
-    notes: dict[int, str] = field(default_factory=dict)
+    def __init__(self, model: Regressor, done: FittingPass) -> None:
+        self.model, self._pass, self._schema = model, done, model.schema_
+        self._counts = model.n_rows_ or 0, model.n_held_out_
+        self.target = done.rows.table.names[done.rows.choice.target]
+        self.account = account = done.account
+        self.skipped, self.n_skipped = account.by_place(account.skipped), account.skipped.count
+        self.notes, self.ignored = account.by_place(account.notes), done.ignored
+        self.degrees: list[DegreeScore] = model.degrees_
+        self.holdout_loss = next(each.holdout_loss for each in self.degrees if each.degree == model.degree_)
+
+    @property
+    def training(self) -> Rows:
+        """The rows that were fitted."""
+        return self._all_rows[0]
+
+    @property
+    def held_out(self) -> Rows | None:
+        """The rows that were only scored, or None."""
+        return self._all_rows[1]
+
+    @cached_property
+    def _all_rows(self) -> tuple[Rows, Rows | None]:
+        return self.sample(max(self._counts))
+
+    def sample(self, most: int) -> tuple[Rows, Rows | None]:
+        """Random ones of `training` and of `held_out`, in the table's order and without holding the others.
+
+        Args:
+            most: How many rows of each.
+        """
+        random = np.random.default_rng(0)
+        training, held_out = (_Sampler(count, most, random) for count in self._counts)
+        for batch in self._pass.again():
+            training.add(batch.training())
+            held_out.add(batch.part(HELD_OUT))
+        return self._rows_of(training), self._rows_of(held_out) if self._counts[1] else None
+
+    def _rows_of(self, sampler: "_Sampler") -> Rows:
+        rows = joined(sampler.taken)
+        return Rows(rows.inputs.recoded(self._schema).values, rows.targets)
 
     def plot(self) -> "Figure":
         """Draw the fit, its residuals and, if degrees were compared, the loss of each.
@@ -113,25 +128,30 @@ class TableFit(ShownAsTable):
         return fit_figure(self)
 
     def _table(self) -> ResultTable:
-        model = self.model
-        title = f"Fit of {self.target} to {len(self.training.targets):,} rows, method {model.method_}"
-        rows = [(term, f"{weight:.6g}") for term, weight in model.coefficients_.items()]
-        notes = [f"Mean {model.loss} loss {model.loss_:.6g}."]
-        if model.link == "exp":
-            notes.append("The prediction is the exponential of the weighted terms' sum.")
-        if not model.converged_:
-            notes.append(f"It has NOT converged after {model.n_iter_:,} epochs.")
-        if self.held_out:
-            count, loss = len(self.held_out.targets), self.degrees[-1].holdout_loss
-            notes.append(f"Rows held out: {count:,}, with the loss {loss:.6g}.")
+        table, model = self.model.summary().as_table(), self.model
+        notes = list(table.notes)
+        if model.n_held_out_:
+            notes.append(f"Rows held out: {model.n_held_out_:,}, with the loss {self.holdout_loss:.6g}.")
         left_out = {
-            "Lines skipped: {:,}; see .skipped.": len(self.skipped),
-            "Notes on lines: {:,}; see .notes.": len(self.notes),
+            "Lines skipped: {:,}; see .skipped.": self.n_skipped,
+            "Notes on lines: {:,}; see .notes.": self.account.notes.count,
             "Columns left out: {:,}; see .ignored.": len(self.ignored),
-            "Redundant terms: {:,}; see .model.dependent_.": len(model.dependent_),
         }
         notes += [note.format(count) for note, count in left_out.items() if count]
-        return ResultTable(title, ("term", "weight"), rows, notes)
+        return table._replace(notes=notes)
+
+
+class _Sampler:
+    """Takes `most` at random of the `count` rows that it is shown."""
+
+    def __init__(self, count: int, most: int, random: np.random.Generator) -> None:
+        self.wanted = np.sort(random.choice(count, most, replace=False)) if most < count else np.arange(count)
+        self.taken, self.seen = list[Batch](), 0
+
+    def add(self, batch: Batch) -> None:
+        first, last = np.searchsorted(self.wanted, [self.seen, self.seen + len(batch)])
+        self.taken.append(batch.take(self.wanted[first:last] - self.seen))
+        self.seen += len(batch)
 
 
 def fit_table(
@@ -142,22 +162,28 @@ def fit_table(
     holdout: float = 0.0,
     compare_degrees: bool = False,
     callback: Callback = silent,
+    categorical: Sequence[str] = (),
+    weights: str | None = None,
 ) -> TableFit:
     """Fit one column of a table to others, as `torchhw regress fit` does.
 
-    A row without a number in a used column is skipped, and so is a row of totals.
+    A row without a value in a used column is skipped, and so is a row of totals. The closed form holds only a
+    few batches of rows at a time. If the model is `distributed`, each rank reads only its share of them.
 
     Args:
         table: What `read_table` returned.
         target: The column to predict: its name, in any letter case and spacing, or its number from 1.
-        inputs: The columns to predict it from. By default all the other numeric ones.
+        inputs: The columns to predict it from. By default the other numbers, categories and booleans,
+            without identifiers and mostly empty columns. A date is an input only if it is named.
         model: The `Regressor` to fit, in place. By default a new one of degree 1.
         holdout: The share of the rows, chosen by the model's seed, to score but not fit.
         compare_degrees: Whether to fit each lower degree too.
-        callback: Is given the model's `Progress`, and with `compare_degrees` each degree's losses.
+        callback: Is given the model's `Progress`, and the losses of each degree that is compared.
+        categorical: Columns to take as categories whatever they hold. They are inputs, named there or not.
+        weights: The column of each row's weight.
 
     Returns:
-        A `TableFit`: the model, the rows that it saw, and what was left out.
+        A `TableFit`: the model, and what was left out.
 
     Raises:
         InputError: If a column is not there, or no row can be used.
@@ -165,78 +191,38 @@ def fit_table(
     Example:
         >>> from pathlib import Path
         >>> from torchhw.regression import fit_table, read_table
-        >>> _ = Path("trips.csv").write_text("km,fare\\n1,5\\n2,7\\n4,11\\n")
+        >>> _ = Path("trips.csv").write_text("km,night,fare\\n1,no,5\\n2,no,7\\n4,yes,12\\n5,yes,14\\n")
         >>> fit = fit_table(read_table("trips.csv"), "fare")
         >>> {term: round(weight, 6) for term, weight in fit.model.coefficients_.items()}
-        {'1': 3.0, 'km': 2.0}
+        {'1': 3.0, 'km': 2.0, 'night=yes': 1.0}
     """
     model = model or Regressor()
     if not 0 <= holdout < 1:
         raise InputError(f"holdout is a share of the rows, at least 0 and below 1; got {holdout}")
-    predicted = table.find(target)
-    used, ignored = _choose_inputs(table, predicted, inputs, model.degree)
-    names = distinct_names(table, used)
-    rows, skipped, notes = _usable_rows(table, used, predicted)
-    training, held_out = _hold_out(rows, holdout, model) if holdout else (rows, None)
-
-    lower_models = _lower_degrees(model) if compare_degrees else []
-    degrees = []
-    for each in [*lower_models, model]:
-        each.fit(*training, names=names, callback=callback if each is model else silent)
-        holdout_loss = each.mean_loss(*held_out) if held_out else None
-        degrees.append(DegreeLoss(each.degree, len(each.terms_), each.loss_, holdout_loss))
-        if compare_degrees:
-            _report_degree(degrees[-1], model.degree, callback)
-    return TableFit(model, table.names[predicted], training, held_out, skipped, ignored, degrees, notes)
-
-
-def _choose_inputs(
-    table: Table, predicted: int, names: Sequence[str] | None, degree: int
-) -> tuple[list[int], dict[str, str]]:
-    """The input columns, and why each column that was passed over was so."""
-    if names is None:
-        used, ignored = numeric_inputs(table, predicted)
-        if degree and not used:
-            raise InputError(f"the table has no numeric column to predict {table.names[predicted]!r} from")
-    else:
-        used, ignored = named_inputs(table, predicted, names), {}
-    count_terms(len(used), degree, MAX_FITTED_TERMS)  # refuses too many, before the cells are read
-    return used, ignored
+    settings, chooser = Settings.of_model(model), Chooser(table, target, inputs, categorical, weights)
+    done = FittingPass(chooser, chooser.guess(), settings, holdout)
+    try:
+        model.fit_batches(done.batches(is_guess=True), compare_degrees, callback)
+    except InputError:  # which may come of a guess that the rows further down do not bear out
+        if done.has_read_all or not chooser.undecided:
+            raise
+        choice = choose_from_all_rows(chooser, done.ranks)
+        if choice.inputs == done.rows.choice.inputs and not done.is_in_doubt:
+            raise
+        done = FittingPass(chooser, choice, settings, holdout)
+        model.fit_batches(done.batches(is_guess=False), compare_degrees, callback)
+    if holdout and not model.n_held_out_:
+        raise InputError("no row can be held out: each is the first of one of a category's levels")
+    model.target_name_ = table.names[chooser.target]
+    model.table_width_ = None if table.has_header else len(table.names)
+    if len(model.degrees_) > 1:
+        _report_degrees(model.degrees_, callback)
+    return TableFit(model, done)
 
 
-def _usable_rows(
-    table: Table, used: list[int], predicted: int
-) -> tuple[Rows, dict[int, str], dict[int, str]]:
-    """The rows to fit, why each other line is skipped, and the notes on lines."""
-    parts, skipped, notes = [], dict[int, str](), dict[int, str]()
-    for batch in table.batches(numbers=[*used, predicted], skip_totals=True):
-        parts.append(batch.matrix() if batch.is_usable.all() else batch.matrix()[batch.is_usable])
-        skipped |= batch.broken | batch.faults()
-        notes |= batch.notes
-    if not any(map(len, parts)):
-        example = f"; line {min(skipped)}: {skipped[min(skipped)]}" if skipped else ""
-        raise InputError(f"no row has a number in every column that the fit uses{example}")
-    values = np.concatenate(parts)
-    return Rows(values[:, :-1], values[:, -1]), dict(sorted(skipped.items())), dict(sorted(notes.items()))
-
-
-def _hold_out(rows: Rows, share: float, model: Regressor) -> tuple[Rows, Rows]:
-    """The training rows and the held-out ones, the same on every rank."""
-    total = len(rows.targets)
-    count = round(share * total)
-    if not 0 < count < total:
-        raise InputError(f"holding out {share:g} of {total} rows leaves one side without any")
-    order = Ranks.of(model.distributed).generator(model.seed).permutation(total)
-    held, kept = order[:count], order[count:]
-    return Rows(rows.inputs[kept], rows.targets[kept]), Rows(rows.inputs[held], rows.targets[held])
-
-
-def _lower_degrees(model: Regressor) -> list[Regressor]:
-    lowest = 0 if model.fit_intercept else 1  # degree 0 is the intercept alone
-    return [copy(model).set_params(degree=degree) for degree in range(lowest, model.degree)]
-
-
-def _report_degree(result: DegreeLoss, highest: int, callback: Callback) -> None:
-    callback(Progress("training", result.degree, highest, {"loss by degree": result.loss}))
-    if result.holdout_loss is not None:
-        callback(Progress("held-out", result.degree, highest, {"loss by degree": result.holdout_loss}))
+def _report_degrees(scores: list[DegreeScore], callback: Callback) -> None:
+    for score in scores:
+        losses = {"training": score.loss, "held-out": score.holdout_loss, "cross-validated": score.cv_loss}
+        for run, loss in losses.items():
+            if loss is not None:
+                callback(Progress(run, score.degree, scores[-1].degree, {"loss by degree": loss}))

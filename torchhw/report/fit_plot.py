@@ -1,8 +1,7 @@
 """The picture of a regression: the fit, its residuals, and the loss by degree."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from torchhw.report.figures import BLUE, ORANGE, literal, new_figure, save_figure
-from torchhw.report.protocols import RegressorLike, RowsLike, TableFitLike
+from torchhw.report.protocols import RowsLike, TableFitLike
 from torchhw.storage.files import PathLike
 
 __all__ = ["fit_figure", "plot_fit"]
@@ -24,23 +23,7 @@ _MOST_TICKS = 20
 _JITTER = 0.25  # how far a level's points are spread to either side
 _TRAINING: dict[str, Any] = {"label": "training", "color": BLUE, "marker": "o"}
 _HELD_OUT: dict[str, Any] = {"label": "held out", "color": ORANGE, "marker": "^"}
-
-
-class _Model(RegressorLike, Protocol):
-    @property
-    def degree_(self) -> int: ...
-    @property
-    def levels_(self) -> Mapping[str, Sequence[object]]: ...
-    @property
-    def dates_(self) -> Sequence[str]: ...
-    def predict_codes(self, inputs: np.ndarray, /) -> np.ndarray: ...
-
-
-class _Fit(TableFitLike, Protocol):
-    """In its rows, a category's cell is its level's place among the model's."""
-
-    @property
-    def model(self) -> _Model: ...
+_CROSS_VALIDATED: dict[str, Any] = {"label": "cross-validated", "color": "black", "marker": "s"}
 
 
 class _Sample(NamedTuple):
@@ -52,7 +35,7 @@ class _Sample(NamedTuple):
     style: dict[str, Any]
 
 
-def plot_fit(fit: _Fit, path: PathLike) -> None:
+def plot_fit(fit: TableFitLike, path: PathLike) -> None:
     """Save the picture that `fit_figure` draws.
 
     Args:
@@ -72,7 +55,7 @@ def plot_fit(fit: _Fit, path: PathLike) -> None:
     save_figure(fit_figure(fit), path)
 
 
-def fit_figure(fit: _Fit) -> Figure:
+def fit_figure(fit: TableFitLike) -> Figure:
     """Draw a regression's fit, its residuals and, if degrees were compared, the loss of each.
 
     With one numeric input the fit is a curve through the data, or with a small category beside it a curve for
@@ -98,9 +81,10 @@ def fit_figure(fit: _Fit) -> Figure:
     count = 3 if compares_degrees else 2
     figure = new_figure(4.8 * count, 4.2)
     panels = figure.subplots(1, count)
-    samples = [_sample(fit, fit.training, _TRAINING)]
-    if fit.held_out is not None:
-        samples.append(_sample(fit, fit.held_out, _HELD_OUT))
+    training, held_out = fit.sample(_MOST_POINTS)
+    samples = [_sample(fit, training, fit.model.n_rows_ or 0, _TRAINING)]
+    if held_out is not None:
+        samples.append(_sample(fit, held_out, fit.model.n_held_out_, _HELD_OUT))
     _draw_fit(panels[0], fit, samples)
     _draw_residuals(panels[1], fit, samples)
     if compares_degrees:
@@ -108,18 +92,15 @@ def fit_figure(fit: _Fit) -> Figure:
     return figure
 
 
-def _sample(fit: _Fit, rows: RowsLike, group: dict[str, Any]) -> _Sample:
-    total = len(rows.targets)
-    shown = np.random.default_rng(0).permutation(total)[:_MOST_POINTS]
-    marker_area = 30 if len(fit.training.targets) < _FEW_ROWS else 12
+def _sample(fit: TableFitLike, rows: RowsLike, total: int, group: dict[str, Any]) -> _Sample:
+    marker_area = 30 if (fit.model.n_rows_ or 0) < _FEW_ROWS else 12
     style = group | {"s": marker_area, "alpha": 0.6, "linewidths": 0}
-    if len(shown) < total:
-        style["label"] = f"{group['label']} ({len(shown):,} of {total:,})"
-    inputs = rows.inputs[shown]
-    return _Sample(inputs, rows.targets[shown], fit.model.predict_codes(inputs), style)
+    if len(rows.targets) < total:
+        style["label"] = f"{group['label']} ({len(rows.targets):,} of {total:,})"
+    return _Sample(rows.inputs, rows.targets, fit.model.predict_codes(rows.inputs), style)
 
 
-def _target_label(fit: _Fit) -> str:
+def _target_label(fit: TableFitLike) -> str:
     return literal(fit.target, 30)
 
 
@@ -129,8 +110,8 @@ def _across(parts: list[np.ndarray]) -> np.ndarray:
     return np.linspace(numbers.min(), numbers.max(), _LINE_POINTS)
 
 
-def _draw_fit(axes: Axes, fit: _Fit, samples: list[_Sample]) -> None:
-    names, levels = list(fit.model.feature_names_in_), fit.model.levels_
+def _draw_fit(axes: Axes, fit: TableFitLike, samples: list[_Sample]) -> None:
+    names, levels = list(getattr(fit.model, "feature_names_in_", [])), fit.model.levels_
     numbers = [place for place, name in enumerate(names) if name not in levels]
     level_counts = [len(each) for each in levels.values()]
     if len(names) == 1:
@@ -141,7 +122,7 @@ def _draw_fit(axes: Axes, fit: _Fit, samples: list[_Sample]) -> None:
         _draw_observed_against_predicted(axes, fit, samples)
 
 
-def _label_input(axes: Axes, fit: _Fit, place: int) -> None:
+def _label_input(axes: Axes, fit: TableFitLike, place: int) -> None:
     name = fit.model.feature_names_in_[place]
     axes.set(title="Fit", xlabel=literal(name, 40), ylabel=_target_label(fit))
     if name in fit.model.dates_:  # matplotlib too counts days from 1970-01-01
@@ -153,7 +134,7 @@ def _level_label(level: object) -> str:
     return literal(f"{level:.15g}" if isinstance(level, float) else str(level), 20)
 
 
-def _draw_curve(axes: Axes, fit: _Fit, samples: list[_Sample]) -> None:
+def _draw_curve(axes: Axes, fit: TableFitLike, samples: list[_Sample]) -> None:
     for sample in samples:
         axes.scatter(sample.inputs.ravel(), sample.targets, **sample.style)
     axes.set_ylim(axes.get_ylim())  # a wild polynomial must not set the scale
@@ -165,7 +146,7 @@ def _draw_curve(axes: Axes, fit: _Fit, samples: list[_Sample]) -> None:
     axes.legend()
 
 
-def _draw_curve_for_each_level(axes: Axes, fit: _Fit, samples: list[_Sample], number: int) -> None:
+def _draw_curve_for_each_level(axes: Axes, fit: TableFitLike, samples: list[_Sample], number: int) -> None:
     """Each over the range of its own rows. `number` is the numeric input's place: 0 or 1."""
     ((name, levels),), category = fit.model.levels_.items(), 1 - number
     for sample in samples:
@@ -183,7 +164,7 @@ def _draw_curve_for_each_level(axes: Axes, fit: _Fit, samples: list[_Sample], nu
     axes.legend(curves, labels, title=literal(name, 20))
 
 
-def _draw_levels(axes: Axes, fit: _Fit, samples: list[_Sample]) -> None:
+def _draw_levels(axes: Axes, fit: TableFitLike, samples: list[_Sample]) -> None:
     (levels,), random = fit.model.levels_.values(), np.random.default_rng(0)
     for sample in samples:
         jitter = random.uniform(-_JITTER, _JITTER, len(sample.targets))
@@ -197,7 +178,7 @@ def _draw_levels(axes: Axes, fit: _Fit, samples: list[_Sample]) -> None:
     axes.legend()
 
 
-def _draw_observed_against_predicted(axes: Axes, fit: _Fit, samples: list[_Sample]) -> None:
+def _draw_observed_against_predicted(axes: Axes, fit: TableFitLike, samples: list[_Sample]) -> None:
     for sample in samples:
         axes.scatter(sample.predictions, sample.targets, **sample.style)
     line = _across([sample.predictions for sample in samples])
@@ -206,19 +187,22 @@ def _draw_observed_against_predicted(axes: Axes, fit: _Fit, samples: list[_Sampl
     axes.legend()
 
 
-def _draw_residuals(axes: Axes, fit: _Fit, samples: list[_Sample]) -> None:
+def _draw_residuals(axes: Axes, fit: TableFitLike, samples: list[_Sample]) -> None:
     for sample in samples:
         axes.scatter(sample.predictions, sample.targets - sample.predictions, **sample.style)
     axes.axhline(0, color="black", linewidth=1)
     axes.set(title="Residuals", xlabel=f"predicted {_target_label(fit)}", ylabel="observed − predicted")
 
 
-def _draw_losses(axes: Axes, fit: _Fit) -> None:
+def _draw_losses(axes: Axes, fit: TableFitLike) -> None:
     degrees = [each.degree for each in fit.degrees]
     losses = [each.loss for each in fit.degrees]
     axes.plot(degrees, losses, **_TRAINING)
-    if fit.held_out is not None:
+    if fit.model.n_held_out_:
         axes.plot(degrees, np.array([each.holdout_loss for each in fit.degrees]), **_HELD_OUT)
+    if fit.degrees[0].cv_loss is not None:
+        axes.plot(degrees, np.array([each.cv_loss for each in fit.degrees]), **_CROSS_VALIDATED)
+        axes.axvline(fit.model.degree_, color="grey", linestyle=":", label="the fit's degree")
     axes.set(title="Loss by degree", xlabel="degree", ylabel=f"mean {fit.model.loss} loss")
     axes.set_yscale("log" if min(losses) > 0 else "linear")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

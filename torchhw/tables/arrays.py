@@ -1,5 +1,6 @@
 """Between pyarrow's arrays and numpy's, by their buffers: pyarrow's own conversions import pandas."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,19 @@ def to_numpy(cells: pa.Array, dtype: Any = np.float64, null: float = np.nan) -> 
     validity, data = cells.buffers()
     values = np.frombuffer(data, dtype, cells.offset + len(cells))[cells.offset :]
     return np.where(_bits(validity, cells), values, null) if cells.null_count else values
+
+
+def from_numpy(values: np.ndarray, is_valid: np.ndarray | None = None) -> pa.Array:
+    """A vector of numbers, with nulls where `is_valid` is false."""
+    validity = None if is_valid is None else pa.py_buffer(np.packbits(is_valid, bitorder="little"))
+    data = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [validity, data])
+
+
+def from_strings(texts: Sequence[str]) -> pa.Array:
+    encoded = [text.encode(errors="replace") for text in texts]
+    offsets = pa.py_buffer(np.cumsum([0, *map(len, encoded)], dtype=np.int32))
+    return pa.Array.from_buffers(pa.string(), len(texts), [None, offsets, pa.py_buffer(b"".join(encoded))])
 
 
 def mask(flags: pa.Array) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +13,9 @@ from torchhw.tables.dates import parse_dates, possible_orders, typed_dates
 from torchhw.tables.head import Head
 from torchhw.tables.levels import Levels, encode_levels
 from torchhw.tables.numbers import is_number, is_text, parse_numbers
+from torchhw.tables.records import quoted
 from torchhw.tables.source import Piece, Request, Source
 from torchhw.tables.typed_columns import as_text, declared_kind
-
-_MOST_QUOTED_CHARACTERS = 40
 
 
 class Selection(NamedTuple):
@@ -33,19 +33,15 @@ class Reading:
     def __init__(
         self,
         source: Source,
+        file_number: int,
         first: Head,
         places: Sequence[int],
         selection: Selection,
         witnesses: Sequence[int],
     ) -> None:
         """`first` is the head of the table's first file, and `places` tell where this one has its columns."""
-        self.file, self.head, self.first, self.places, self.selection = (
-            source.name,
-            source.head,
-            first,
-            places,
-            selection,
-        )
+        self.file, self.file_number, self.head = source.name, file_number, source.head
+        self.first, self.places, self.selection = first, places, selection
         styles = self.head.number_styles({places[index] for index in (*selection.numbers, *witnesses)})
         texts = frozenset(places[index] for index in (*selection.levels, *selection.dates, *selection.texts))
         self.request = Request({places[index]: styles[places[index]] for index in selection.numbers}, texts)
@@ -61,6 +57,7 @@ class Batch:
 
     Attributes:
         file: The file's name.
+        file_number: Its place among the table's files, from 0.
         lines_above: The file's lines above its table, such as a title's.
         numbers: float64, with NaN where a cell is missing or not a number. They may be read-only.
         levels: `Levels`, whose code is -1 where a cell is missing.
@@ -73,7 +70,7 @@ class Batch:
     def __init__(self, piece: Piece, reading: Reading) -> None:
         self.file, self.broken, self.notes = reading.file, piece.broken, piece.notes
         self._count, self._find_lines, self._reading = piece.count, piece.find_lines, reading
-        self.lines_above = reading.head.lines_above
+        self.file_number, self.lines_above = reading.file_number, reading.head.lines_above
         self.labelled, self.ends_file = piece.labelled, piece.is_last
         selection = reading.selection
         self._cells = {index: piece.columns[reading.places[index]] for group in selection for index in group}
@@ -113,11 +110,11 @@ class Batch:
                     faults[row] = f"{self._reading.first.names[index]} {self._fault(index, form, row)}"
         return {int(self.lines[row]): faults[row] for row in sorted(faults)}
 
-    def drop(self, rows: Sequence[int], why: str) -> None:
-        """Move rows to `broken`."""
-        is_kept = np.ones(len(self), bool)
-        is_kept[list(rows)] = False
-        self.broken |= dict.fromkeys(self.lines[~is_kept].tolist(), why)
+    def drop(self, rows: Sequence[int] | np.ndarray, why: str | list[str]) -> None:
+        """Move rows to `broken`, with one reason for all or one for each."""
+        is_kept, places = np.ones(len(self), bool), np.asarray(rows, np.intp)
+        is_kept[places] = False
+        self.broken |= zip(self.lines[places].tolist(), repeat(why) if isinstance(why, str) else why)
         self.lines, self._count = self.lines[is_kept], int(is_kept.sum())
         vars(self).pop("is_usable", None)
         for values in (self.numbers, self.dates):
@@ -139,7 +136,7 @@ class Batch:
         is_missing = self._reading.head.is_missing(cell)
         if form == "number" and (is_missing or not (is_text(cell) or is_number(cell))):
             return "is missing or infinite"
-        return "is missing" if is_missing else f"is {cell[:_MOST_QUOTED_CHARACTERS]!r}, not a {form}"
+        return "is missing" if is_missing else f"is {quoted(cell)}, not a {form}"
 
     def _line_of(self, row: int) -> int:
         return int(self.lines[row])

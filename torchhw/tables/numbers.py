@@ -34,8 +34,8 @@ def _pattern(decimal: str, thousands: str) -> str:
     return rf"^(?:[{_SYMBOLS}]*[-+]?{body}|[{_SYMBOLS}]*\({body}\)|{body}-)$"
 
 
-_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
-_MATCHERS = {mark: re.compile(pattern, re.ASCII).match for mark, pattern in _PATTERNS.items()}
+PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+_MATCHERS = {mark: re.compile(pattern, re.ASCII).match for mark, pattern in PATTERNS.items()}
 
 
 def marks_that_read(cell: str) -> list[str]:
@@ -90,7 +90,7 @@ def parse_numbers(
         row = int(rows.argmax())
         return f"{cells[row].as_py()!r} on line {line_of(row)}"
 
-    fits = {mark: matches(pattern) for mark, pattern in _PATTERNS.items()}
+    fits = {mark: matches(pattern) for mark, pattern in PATTERNS.items()}
     mark = _checked_mark(style, fits, matches, first, name)
     digits = pc.replace_substring_regex(keep(cells, fits[mark]), rf"[^-+\deE{mark}]|-$", "")
     numbers = np.full(len(cells), np.nan)

@@ -85,6 +85,7 @@ class _TableInFiles(Table):
         self._files = files
         with self._naming(files[0].name):
             self._begin_with(files[0].open())
+        self.files = [file.name for file in files]
 
     def _sources(self) -> Iterator[tuple[Source, Sequence[int]]]:
         for file in self._files:

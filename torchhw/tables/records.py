@@ -10,6 +10,7 @@ from torchhw.tables.numbers import is_number, is_text
 
 SPACES = " "  # as a separator: any run of spaces and tabs
 SPACED_CELL = re.compile(r'"(?:[^"]|"")*"(?![^ \t])|[^ \t]+')
+_MOST_QUOTED_CHARACTERS = 40
 
 
 class Record(NamedTuple):
@@ -24,6 +25,11 @@ class Record(NamedTuple):
 def name_key(name: str) -> str:
     """What two spellings of a column's name share: no letter case, spacing or form of accents."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+def quoted(cell: str) -> str:
+    """A cell, or its beginning, for a message."""
+    return repr(cell[:_MOST_QUOTED_CHARACTERS])
 
 
 def has_number(record: Record) -> bool:

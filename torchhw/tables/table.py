@@ -32,6 +32,8 @@ class Table:
 
     Attributes:
         names: The columns' names as spelled, trimmed. Where the file has none: column1, column2, …
+        files: The names of its files.
+        head: The first file's first rows, and what they show.
         has_header: Whether the names came from the file.
         unnamed: The columns whose cell in the header is empty, as an index's often is.
         lines_above: The lines above the table, such as a title's. In several files, those of the first.
@@ -49,7 +51,8 @@ class Table:
         self._begin_with(ColumnsInMemory(names, columns, lines))
 
     def _begin_with(self, first: Source) -> None:
-        self._first, head = first, first.head
+        self._first, self.files = first, [first.name]
+        self.head = head = first.head
         self.names, self.has_header, self.lines_above = head.names, head.has_header, head.lines_above
         is_unnamed = (not name or name.startswith(_INDEX_OF_PANDAS) for name in head.header)
         self.unnamed = frozenset(index for index, flag in enumerate(is_unnamed) if flag and head.has_header)
@@ -106,12 +109,12 @@ class Table:
         Args:
             index: The column, from 0.
         """
-        kind = self._first.head.kind(index)
+        kind = self.head.kind(index)
         return self._kinds_further_down.get(index, kind) if kind == "empty" else kind
 
     @cached_property
     def _kinds_further_down(self) -> dict[int, Kind]:
-        head, kinds = self._first.head, dict[int, Kind]()
+        head, kinds = self.head, dict[int, Kind]()
         empty = {index for index in range(len(self.names)) if head.kind(index) == "empty"} - self.unnamed
         for batch in self.batches(levels=sorted(empty)) if empty else ():
             for index in empty - kinds.keys():
@@ -175,7 +178,7 @@ class Table:
         require_count("the rank", rank, 0, size - 1)
         read = without_totals if skip_totals else read_batches
         for count, (source, places) in enumerate(self._sources()):
-            reading = Reading(source, self._first.head, places, selection, witnesses)
+            reading = Reading(source, count, self.head, places, selection, witnesses)
             turn = (rank - count) % size  # so that small files do not all fall to one rank
             with self._naming(source.name):
                 yield from read(source, reading, (turn, size))
@@ -197,7 +200,7 @@ class Table:
             InputError: If the column mixes decimal marks, or nothing shows which one it has.
         """
         witnesses = []
-        for name in self._first.head.options.wanted:
+        for name in self.head.options.wanted:
             with suppress(InputError):
                 witnesses.append(self.find(name))
         batches = self._batches(Selection(numbers=[index]), witnesses=witnesses)

@@ -16,6 +16,7 @@ from torchhw.regression.closed_form.extent import Extent
 from torchhw.regression.closed_form.triangle import Coordinates, Triangle
 from torchhw.regression.columns import Schema
 from torchhw.regression.polynomials.scaled import Basis
+from torchhw.regression.together import gather
 from torchhw.runtime.ranks import ALONE, Ranks
 
 _MOST_REFINED_CELLS = 20_000  # of the terms: extended precision is slow
@@ -108,7 +109,7 @@ def reduce_batches(
             own = Reduction(batch, degree_for, centred)
         else:
             own.add(batch)
-    reductions = [each for each in ranks.gather(own) if each is not None]
+    reductions = [each for each in gather(ranks, own) if each is not None]
     if not any(each.folds for each in reductions):
         raise InputError("there are no rows to fit")
     whole, *others = reductions

@@ -11,7 +11,7 @@ from torchhw.errors import InputError
 from torchhw.tables.arrays import is_null, is_string, mask
 from torchhw.tables.head import Head
 from torchhw.tables.numbers import is_number, is_text
-from torchhw.tables.records import SPACES, Record, name_key, numeric_columns
+from torchhw.tables.records import SPACES, Record, name_key, numeric_columns, quoted
 from torchhw.tables.source import Piece
 from torchhw.tables.tie_names import Layout
 from torchhw.tables.totals import label_columns
@@ -20,7 +20,6 @@ _NAME = re.compile(r"[^\W\d]").match  # starts with a letter, unlike "<0.5", "5 
 _HOLDS_NUMBER = r"^[^\pL]*\pN[^\pL]*(?:[eE][-+]?\d+\s*)?$"  # loosely, to pass over most rows at once
 _YEAR = re.compile(r"(?:1[89]|2[01])\d\d").fullmatch
 _ROWS_AT_FIRST = 20
-_MOST_QUOTED_CHARACTERS = 40
 _CURE_FOR_QUOTES = "give --no-quotes if quotes are ordinary characters in this file"
 
 
@@ -55,7 +54,7 @@ class RowShape:
         may_be_last_word = bool(extra[:1].isalnum() and not is_number(row[-1]))
         if len(cells) >= self.layout.least_width and not (is_moved or may_be_last_word) and self._fits(row):
             if extra:
-                piece.notes[line] = f"{extra[:_MOST_QUOTED_CHARACTERS]!r} after the last column is ignored"
+                piece.notes[line] = f"{quoted(extra)} after the last column is ignored"
             return row
         count = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
         piece.broken[line] = f"it has {count}, not {self.width}"

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
-from torchhw.tables.arrays import is_null, keep, whole
+from torchhw.tables.arrays import from_numpy, from_strings, is_null, keep, whole
 from torchhw.tables.numbers import MISSING
 from torchhw.tables.records import SPACES
 from torchhw.tables.source import Piece, Request
@@ -110,8 +110,11 @@ def _careful_piece(block: Block, shape: RowShape) -> Piece:
     if mended:
         lines = np.append(lines, list(mended))
         order = lines.argsort()
-        added = (pa.array(cells, pa.string()) for cells in zip(*mended.values()))
-        columns, lines = [pa.concat_arrays(parts).take(order) for parts in zip(columns, added)], lines[order]
+        added = (from_strings(cells) for cells in zip(*mended.values()))
+        columns, lines = (
+            [pa.concat_arrays(parts).take(from_numpy(order)) for parts in zip(columns, added)],
+            lines[order],
+        )
     is_row = shape.sort_out(columns, lines, misfits, piece)
     if not is_row.all():
         columns, lines = [keep(cells, is_row) for cells in columns], lines[is_row]

@@ -1,0 +1,68 @@
+"""The options that say how to read a table."""
+
+import csv
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from torchhw.cli.options import lower
+from torchhw.errors import InputError
+
+if TYPE_CHECKING:
+    from torchhw.tables.table import Table
+
+
+def _separator(value: str | None) -> str | None:
+    return {"tab": "\t", "\\t": "\t", "space": " "}.get(value or "", value)
+
+
+TablePaths = Annotated[
+    list[Path],
+    Argument(
+        metavar="TABLE...",
+        help="Text, a workbook or Parquet; - is standard input. Several must have the same columns.",
+    ),
+]
+Separator = Annotated[
+    str | None, Option(help="One character, tab or space. Default: found from the file.", callback=_separator)
+]
+Decimal = Annotated[str | None, Option(help="The decimal mark, . or , Default: found from the file.")]
+HeaderLine = Annotated[
+    int | None, Option(help="The header's line, or 0 for none. Default: found from the file.")
+]
+Lines = Annotated[str | None, Option(metavar="A-B", help="Read only these lines, such as 5-80 or 81-.")]
+RowNames = Annotated[
+    bool | None, Option(help="Under a short header, whether the first column is the one without a name.")
+]
+Quotes = Annotated[
+    bool | None, Option(help='Whether " encloses cells. Default: yes, unless it takes in rows.')
+]
+Missing = Annotated[
+    list[str] | None,
+    Option(metavar="CODE", help="A code for a missing value, such as -999. Repeat for more."),
+]
+Sheet = Annotated[str | None, Option(help="A workbook's sheet: its name, or its number from 1.")]
+Dates = Annotated[
+    str | None, Option(help="The order in dates such as 01/02/2024: dmy, mdy or ymd.", callback=lower)
+]
+
+
+def line_range(text: str | None) -> tuple[int, int | None] | None:
+    if text is None:
+        return None
+    if not (ends := re.fullmatch(r"(\d*)-(\d*)", text.strip())):
+        raise InputError(f"--lines must be two line numbers, such as 5-80 or 81-; got {text!r}")
+    return int(ends[1] or 1), int(ends[2]) if ends[2] else None
+
+
+def split_names(names: str | None) -> list[str]:
+    """`A,B` as a row of CSV, so that a name with a comma can be put in quotes."""
+    cells = next(csv.reader([(names or "").replace("\n", " ")], skipinitialspace=True), [])
+    return [cell for cell in cells if cell]
+
+
+def column_names(names: str | None, table: "Table") -> list[str]:
+    """`split_names`, unless it is all one of the table's names, with a comma in it."""
+    return [names] if names and names in table.names else split_names(names)

@@ -1,0 +1,161 @@
+"""Which of a table's columns are inputs, in what form, and why each of the others is left out.
+
+The choice rests on a tally of each column, over the rows that have a target. That of the file's head gives a
+guess, and that of all the rows the answer.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Literal
+
+from torchhw.errors import InputError
+from torchhw.regression.columns import MAX_LEVELS
+from torchhw.tables.numbers import is_number
+from torchhw.tables.table import Table
+from torchhw.tables.tally import Tally
+
+Form = Literal["number", "category", "date"]
+
+_SAMPLED_NUMBERS = 100  # of a column in the head: enough for a guess
+_FEW_LEVELS = 20  # so many need two rows each, on average, to pass for a category
+_ROWS_FOR_A_LEVEL = 5  # and more of them need this many
+# Names of identifiers: id, store_id, PassengerId, userID. Then those that may also name a quantity.
+_IS_ID = re.compile(r"(?i:(?:.*[\W_])?(?:id|uid|uuid)|id[\W_].*)|.*[a-z]I[dD]").fullmatch
+_IS_COUNTER = re.compile(
+    r"(?i)#|index|idx|key|no\.?|nr\.?|obs|row(?:[ _]?(?:names?|number|no\.?|id))?|(?:serial|s)\W*no\.?|serial"
+    r"|unnamed: \d+"
+).fullmatch
+_IS_WHOLE = re.compile(r"\d+(?:\.0)?").fullmatch
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Columns are given by their index in the table."""
+
+    target: int
+    weights: int | None
+    inputs: dict[int, Form]  # in the model's order
+    ignored: dict[str, str]  # why each other column is not an input, by its name
+
+
+class Chooser:
+    """What the user asked for. `undecided` are the columns whose tallies the choice waits for."""
+
+    def __init__(
+        self,
+        table: Table,
+        target: str,
+        inputs: Sequence[str] | None,
+        categorical: Sequence[str],
+        weights: str | None,
+    ) -> None:
+        self.table, self.target = table, table.find(target)
+        self.weights = None if weights is None else table.find(weights)
+        self.are_named, self.categorical = inputs is not None, dict.fromkeys(map(table.find, categorical))
+        named = dict.fromkeys(map(table.find, inputs or ())) | self.categorical
+        if self.weights == self.target:
+            raise InputError(f"{table.names[self.target]!r} is the target, so it cannot be the weights too")
+        if self.target in named:
+            raise InputError(f"{table.names[self.target]!r} is the target, so it cannot be an input too")
+        others = (index for index in range(len(table.names)) if index not in (self.target, self.weights))
+        self.candidates = list(named if self.are_named else sorted({*others, *named}))
+        self._has_target = list(map(self._is_filled, table.head.samples[self.target]))
+        open_ones = [index for index in self.candidates if index not in self.categorical]
+        self._in_head = {index: self._tally_of_head(index) for index in open_ones}
+        self._settled = {index: why for index in open_ones if (why := self._why_never_default(index))}
+        self.undecided = [index for index in open_ones if index not in self._settled]
+
+    def guess(self) -> Choice:
+        return self._choice(self._in_head)
+
+    def choose(self, tallies: Mapping[int, Tally]) -> Choice:
+        """`tallies` are of all the rows, for the undecided columns."""
+        choice = self._choice(tallies)
+        for index, form in choice.inputs.items():
+            if form == "category" and index in tallies and (why := _why_no_category(tallies[index])):
+                name = self.table.names[index]
+                raise InputError(f"{name!r} is not numeric, and {why}; --categorical takes it as a category")
+        return choice
+
+    def _choice(self, tallies: Mapping[int, Tally]) -> Choice:
+        inputs, ignored = dict[int, Form](), dict[str, str]()
+        for index in self.candidates:
+            if index in self.categorical:
+                inputs[index] = "category"
+            elif self.are_named or not (why := self._settled.get(index) or _why_not_default(tallies[index])):
+                kind = tallies[index].kind
+                inputs[index] = "category" if kind == "text" else "date" if kind == "date" else "number"
+            elif not self._is_padding(index):
+                ignored[self.table.names[index]] = why
+        return Choice(self.target, self.weights, inputs, ignored)
+
+    def _is_filled(self, cell: str) -> bool:
+        return is_number(cell) and not self.table.head.is_missing(cell)
+
+    def _is_padding(self, index: int) -> bool:
+        """As from a separator at the end of each line."""
+        return index in self.table.unnamed and self.table.head.kind(index) == "empty"
+
+    def _cells_in_head(self, index: int) -> list[str]:
+        cells = self.table.head.samples[index]
+        return list(compress(cells, self._has_target)) or list(cells)
+
+    def _tally_of_head(self, index: int) -> Tally:
+        head, cells = self.table.head, self._cells_in_head(index)
+        if head.kind(index) in ("number", "date"):
+            cells = cells[:: len(cells) // _SAMPLED_NUMBERS + 1]
+        return Tally.of_spellings(Counter(cells), head, index)
+
+    def _why_never_default(self, index: int) -> str | None:
+        """What no later row could change. Such a column is not read at all."""
+        if self.are_named:
+            return None
+        name, tally = self.table.names[index], self._in_head[index]
+        if index in self.table.unnamed:
+            return "it has no name, like an index"
+        if tally.kind == "number" and (_IS_ID(name) or _IS_COUNTER(name)):
+            numbers = list(filter(self._is_filled, self._cells_in_head(index)))
+            if all(map(_IS_WHOLE, numbers)) and (_IS_ID(name) or len(set(numbers)) == len(numbers)):
+                return "it is an identifier, going by its name and its whole numbers"
+        if tally.kind == "date" or (tally.kind == "text" and len(tally.levels) > MAX_LEVELS):
+            return _why_not_default(tally)
+        return None
+
+
+def _why_not_default(tally: Tally) -> str | None:
+    if tally.kind == "empty":
+        return "it is empty"
+    if tally.kind == "date":
+        return "it holds dates, which are an input only if named"
+    if tally.kind == "text" and len(tally.levels) > MAX_LEVELS:
+        return f"it is text with over {MAX_LEVELS:,} different values, like an identifier or free text"
+    if 2 * tally.filled < tally.rows:
+        return f"it is mostly empty, with a value in {tally.filled:,} of {tally.rows:,} rows"
+    if tally.kind != "text":
+        return None
+    if len(tally.levels) == 1:
+        return "it is the same text in every row"
+    why = _why_no_category(tally)
+    return why and f"{why}, like an identifier or free text"
+
+
+def _why_no_category(tally: Tally) -> str | None:
+    """Levels with few rows each would fit the noise. The model itself refuses more than `MAX_LEVELS`."""
+    levels, rows = len(tally.levels), tally.filled
+    most = max(min(rows - 1, 2), min(rows // 2, _FEW_LEVELS), rows // _ROWS_FOR_A_LEVEL)
+    return f"it has {levels:,} different values in {rows:,} rows" if most < levels <= MAX_LEVELS else None
+
+
+def distinct_names(table: Table, used: Sequence[int]) -> tuple[str, ...]:
+    """The names for the model. Two inputs of one name could not be told apart in its terms."""
+    names = tuple(table.names[index] for index in used)
+    for name, count in Counter(names).items():
+        if count > 1:
+            places = " and ".join(str(index + 1) for index in used if table.names[index] == name)
+            raise InputError(
+                f"columns {places} are both called {name!r}; rename one, or use only one of them"
+            )
+    return names

@@ -1,0 +1,42 @@
+"""Writing CSV that a spreadsheet opens safely: no cell of it can act as a formula."""
+
+from collections.abc import Sequence
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv
+
+from torchhw.tables.arrays import from_numpy, from_strings, is_string, mask
+from torchhw.tables.numbers import PATTERNS
+
+# How a formula begins, also after spaces and in full-width signs.
+_FORMULA = r"^(?:[\t\r]|[\s\pZ]*[-=+@\x{ff0d}\x{ff1d}\x{ff0b}\x{ff20}])"
+_NUMBER = "|".join(PATTERNS.values())
+
+
+def write_header(names: Sequence[str], file: BinaryIO) -> None:
+    """Plain words go without quotes, which pyarrow would put around all text."""
+    if not all(name.isidentifier() for name in names):
+        write_rows([from_strings([name]) for name in names], file)
+    else:
+        file.write(f"{','.join(names)}\n".encode())
+
+
+def write_rows(columns: Sequence[pa.Array], file: BinaryIO) -> None:
+    safe = [_defused(cells) if is_string(cells) else cells for cells in columns]
+    rows = pa.RecordBatch.from_arrays(safe, [str(place) for place in range(len(safe))])
+    csv.write_csv(rows, file, csv.WriteOptions(include_header=False, batch_size=max(1, len(rows))))
+
+
+def _defused(cells: pa.Array) -> pa.Array:
+    """With an apostrophe before each cell that begins as a formula does and is not a number."""
+    import pyarrow.compute as pc
+
+    is_formula = mask(pc.match_substring_regex(cells, _FORMULA))
+    if is_formula.any():
+        is_formula = is_formula & ~mask(pc.match_substring_regex(pc.utf8_trim(cells, " "), _NUMBER))
+    if not is_formula.any():
+        return cells
+    both = pa.concat_arrays([cells, pc.utf8_replace_slice(cells, 0, 0, "'")])
+    return both.take(from_numpy(np.arange(len(cells)) + len(cells) * is_formula))

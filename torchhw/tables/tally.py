@@ -1,0 +1,69 @@
+"""A count of what a column's cells hold, which can be added up over batches and ranks."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from torchhw.tables.arrays import from_numpy, to_numpy
+from torchhw.tables.head import Head, Kind, kind_of
+
+MOST_SPELLINGS = 2_000  # that are told apart: more than a category may have levels
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    kinds: Counter[Kind] = field(default_factory=Counter)  # of the cells that are not missing
+    levels: set[str] = field(default_factory=set)  # it stops growing past MOST_SPELLINGS
+
+    def __add__(self, other: "Tally") -> "Tally":
+        levels = self.levels if self.has_too_many_levels else self.levels | other.levels
+        return Tally(self.rows + other.rows, self.kinds + other.kinds, levels)
+
+    @property
+    def has_too_many_levels(self) -> bool:
+        return len(self.levels) > MOST_SPELLINGS
+
+    @property
+    def kind(self) -> Kind:
+        """What most of the filled cells are. Booleans count as text."""
+        numbers, dates = self.kinds["number"], self.kinds["date"]
+        words = dates + self.kinds["boolean"] + self.kinds["text"]
+        if numbers >= words:
+            return "number" if numbers else "empty"
+        return "date" if 2 * dates >= words + numbers else "text"
+
+    @property
+    def filled(self) -> int:
+        """How many cells can be read as the column's kind. Any cell can be a level."""
+        return self.kinds.total() if self.kind == "text" else self.kinds[self.kind]
+
+    @classmethod
+    def of_numbers(cls, values: np.ndarray) -> "Tally":
+        return cls(len(values), Counter({"number": int(np.count_nonzero(np.isfinite(values)))}))
+
+    @classmethod
+    def of_spellings(cls, counts: Mapping[str, int], head: Head, index: int) -> "Tally":
+        tally = cls(sum(counts.values()))
+        for cell, count in counts.items():
+            if (level := head.level_of(index, cell.strip())) is not None:
+                tally.kinds[kind_of([level])] += count
+                tally.levels.add(level)
+        return tally
+
+    @classmethod
+    def of_cells(cls, cells: pa.Array, head: Head, index: int) -> "Tally":
+        """Of very many spellings, the commonest are looked at, and the rest taken to be of their kind."""
+        encoded = cells.dictionary_encode()
+        codes = to_numpy(encoded.indices, np.int32, -1)
+        counts = np.bincount(codes[codes >= 0], minlength=len(encoded.dictionary))
+        common, rare = np.split(np.argsort(-counts, kind="stable"), [2 * MOST_SPELLINGS])
+        spellings = encoded.dictionary.take(from_numpy(common)).to_pylist()
+        tally = cls.of_spellings(dict(zip(spellings, counts[common].tolist())), head, index)
+        if len(rare):
+            tally.kinds[kind_of(spellings[MOST_SPELLINGS:])] += int(counts[rare].sum())
+        tally.rows = len(cells)
+        return tally
