@@ -114,7 +114,7 @@ def test_holding_out_and_comparing_degrees(cli):
 def test_users_text_stays_text(cli, name):
     Path("t.csv").write_text(f"{name}\ty\x1b[2J\n1\t3\n2\t5\n")
     text = cli("regress", "fit", "t.csv", "--target", 2, "--plot", "fit.svg", "--out", "m", as_json=False)
-    assert f"y\\x1b[2J = 1 + 2 * {name}\n" in text
+    assert f"y\\x1b[2J = 1 + 2 * ({name})\n" in text
     assert "<b>" not in Path("fit.svg").read_text()
     assert cli("regress", "predict", "m", "t.csv", as_json=False) == "line,prediction\n2,3\n3,5\n"
 

@@ -3,6 +3,7 @@
 import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from threading import Barrier, local
 
 import numpy as np
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 
 from torchhw import InputError
 from torchhw.regression import Batch, Regressor
-from torchhw.regression.batches import HELD_OUT, hold_out, joined
+from torchhw.regression.batches import HELD_OUT, joined
 from torchhw.runtime.ranks import Ranks
 
 
@@ -75,7 +76,9 @@ def test_a_high_degree_on_a_sorted_stream_keeps_its_digits(intercept):
 
 @pytest.mark.parametrize("options", [{}, {"ridge": 0.1}, {"method": "bgd"}, {"loss": "quartic"}])
 def test_held_out_rows_and_lower_degrees_are_scored_and_not_fitted(options):
-    marked = list(hold_out(cut(*table(), 7), 0.25, np.random.default_rng(0)))
+    marked = [*cut(*table(), 7)]
+    parts = iter(np.random.default_rng(0).permutation([HELD_OUT] * 75 + [0] * 225))
+    marked = [replace(batch, parts=np.fromiter(parts, int, len(batch))) for batch in marked]
     model = Regressor(2, **options).fit_batches(marked, compare_degrees=True)
     (frame, y, c), is_held = table(), joined(marked).parts == HELD_OUT
     assert (model.n_rows_, model.n_held_out_, is_held.sum()) == (225, 75, 75)
@@ -83,12 +86,6 @@ def test_held_out_rows_and_lower_degrees_are_scored_and_not_fitted(options):
         alone = Regressor(degree, **options).fit(frame, y, sample_weight=c * ~is_held)
         expected = (degree, len(alone.terms_), alone.loss_, alone.mean_loss(frame, y, c * is_held))
         assert score[:4] == pytest.approx(expected, rel=1e-5)
-
-
-def test_a_levels_only_row_is_never_held_out():
-    batch = Batch.of(pd.DataFrame({"g": list("aaaaaaabcd")}), range(10))
-    (marked,) = hold_out([batch], 0.6, np.random.default_rng(0))
-    assert np.flatnonzero(marked.parts == HELD_OUT).tolist() == [1, 2, 3, 4, 5, 6]
 
 
 def test_auto_lowers_its_sights_as_levels_appear():

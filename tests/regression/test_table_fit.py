@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from torchhw import InputError
-from torchhw.cli.regress import equation
 from torchhw.regression import (
     Regressor,
     fit_table,
@@ -31,7 +30,7 @@ def test_what_is_left_out_is_reported_by_line():
     fit = fitted(text)
     assert weights(fit) == pytest.approx([1, 2])
     assert list(fit.skipped) == [3, 8, 9, 10, 11, 12, 14]
-    assert fit.ignored == {"note": "it is not numeric"}
+    assert fit.ignored == {"note": "it is mostly empty, with a value in 1 of 5 rows"}
     values = predict_table(fit.model, read_table("table.csv", ["x"])).values
     np.testing.assert_allclose(values, [np.nan, 3, 5, *[np.nan] * 5, 9, 11])
 
@@ -118,4 +117,4 @@ def test_bad_options(options, cause):
     ],
 )
 def test_the_printed_equation(text, model, lines):
-    assert equation(fitted(text, model=model)) == lines
+    assert fitted(text, model=model).model.equation(110).split("\n") == lines

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from torchhw.regression import Batch, Regressor
+from torchhw.regression import Batch, DegreeScore, Regressor
 from torchhw.regression.batches import joined
 from torchhw.report.fit_plot import fit_figure
 
@@ -22,12 +22,12 @@ def fit_of(inputs, held_out=None, degrees=()):
     model = Plain(
         degree_=1, loss="squared", feature_names_in_=names, levels_={}, dates_=[], predict_codes=predict
     )
+    model.n_rows_, model.n_held_out_ = len(inputs), len(held_out or [])
     return Plain(
         model=model,
         target="y",
-        training=rows(inputs),
-        held_out=held_out and rows(held_out),
-        degrees=[Plain(degree=n, loss=loss, holdout_loss=held) for n, (loss, held) in enumerate(degrees)],
+        sample=lambda most: (rows(inputs[:most]), held_out and rows(held_out[:most])),
+        degrees=[DegreeScore(n, n + 1, loss, held) for n, (loss, held) in enumerate(degrees)],
     )
 
 
@@ -68,7 +68,7 @@ def first_panel(X, y):
     rows = joined([Batch.of(pd.DataFrame(X), y)])
     training = Plain(inputs=rows.inputs.values, targets=rows.targets)
     fit = Plain(
-        model=Regressor().fit_batches([rows]), target="y", training=training, held_out=None, degrees=[]
+        model=Regressor().fit_batches([rows]), target="y", sample=lambda _: (training, None), degrees=[]
     )
     return fit_figure(fit).axes[0]
 

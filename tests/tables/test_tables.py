@@ -87,7 +87,7 @@ def test_other_layouts(text, target):
 
 @pytest.mark.parametrize("last", ["4,9,", "4,9"])
 def test_a_large_file_keeps_its_line_numbers(last):
-    fit = fitted("x,y,note\n" + f"1,3,{'a' * 500}\n2,5,b\n\n" * 40_000 + f"NA,1,\n{last}")
+    fit = fitted("x,y,note\n" + f"1,3,{'a' * 500}\n2,5,b\n\n" * 40_000 + f"NA,1,\n{last}", inputs=["x"])
     assert list(fit.skipped) == [120_002, 120_003][: 1 + (last == "4,9")]
 
 
@@ -119,7 +119,7 @@ def test_parquet():
         ('x,y,n\n1,2,a\n2,3,"b\n3,4,c\n', "never closed"),
         ("long name y\n1 2\n3 4\n", "more names"),
         ("x,y\n", "no rows"),
-        ("x,y\n1,a\n2,b\n", "no row has a number"),
+        ("x,y\n1,a\n2,b\n", "no row has a value.*line 2: y is 'a'"),
         ("\n", "empty"),
     ],
 )

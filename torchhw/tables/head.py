@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import filterfalse
 from typing import Literal
 
 from torchhw.tables.dates import readings
@@ -61,13 +62,17 @@ class Head:
         return word in MISSING_LEVELS or word in self.missing_words or self._is_missing_number(word)
 
     def _is_missing_number(self, word: str) -> bool:
-        with suppress(ValueError):
-            return bool(self.missing_numbers) and float(word) in self.missing_numbers
+        if self.missing_numbers:
+            with suppress(ValueError):
+                return float(word) in self.missing_numbers
         return False
 
     def kind(self, index: int) -> Kind:
         if index not in self.kinds:
-            self.kinds[index] = kind_of([cell for cell in self.samples[index] if not self.is_missing(cell)])
+            cells = self.samples[index]
+            filled = list(filterfalse(self.is_missing, cells[:: len(cells) // _SAMPLED_CELLS + 1]))
+            is_sparse = len(filled) < _SAMPLED_CELLS // 4
+            self.kinds[index] = kind_of(list(filterfalse(self.is_missing, cells)) if is_sparse else filled)
         return self.kinds[index]
 
     def number_styles(self, used: Collection[int]) -> dict[int, NumberStyle]:

@@ -10,6 +10,7 @@ from torchhw.tables.source import EVERYTHING, Piece, Share, Source
 from torchhw.tables.totals import RunningTotals, candidates
 
 _MOST_THREADS = 8  # the one thread that cuts the blocks cannot feed more
+_SPARE_BATCHES = 6  # keep the threads busy while the caller pauses, as it does to import LAPACK
 
 
 def read_batches(source: Source, reading: Reading, share: Share) -> Iterator[Batch]:
@@ -21,7 +22,7 @@ def read_batches(source: Source, reading: Reading, share: Share) -> Iterator[Bat
     with ThreadPoolExecutor(threads) as pool:
         for make_piece in source.pieces(reading.request, share):
             ahead.append(pool.submit(convert, make_piece))
-            if len(ahead) > threads:
+            if len(ahead) > threads + _SPARE_BATCHES:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()

@@ -73,6 +73,8 @@ class Chooser:
 
     def choose(self, tallies: Mapping[int, Tally]) -> Choice:
         """`tallies` are of all the rows, for the undecided columns."""
+        if tallies and not any(tally.rows for tally in tallies.values()):
+            return self.guess()  # no row has a target, which the fit will report
         choice = self._choice(tallies)
         for index, form in choice.inputs.items():
             if form == "category" and index in tallies and (why := _why_no_category(tallies[index])):
