@@ -1,5 +1,6 @@
 """`torchhw regress`: its two commands. `regress_report` and `regress_output` have what they print."""
 
+import os
 import warnings
 from pathlib import Path
 from typing import Annotated
@@ -29,6 +30,13 @@ from torchhw.cli.watching import check_outputs, new_run, watching
 from torchhw.runtime.ranks import Ranks, torchrun_group
 
 app = group("Regression on a table.", "torchhw regress fit cars.csv --target mpg")
+
+
+@app.callback()
+def _before_numpy_loads() -> None:
+    # OpenBLAS's idle threads would spin for 0.1 s after numpy loads, and again after scipy: on the cores that
+    # parse the table. This is the log₂ of the cycles that they spin for.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
 
 
 @app.command(epilog="Example: torchhw regress fit cars.csv --target mpg --inputs weight,power --degree 2")

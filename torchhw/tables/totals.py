@@ -33,6 +33,8 @@ def find_labels(columns: Iterable[pa.Array]) -> dict[int, str]:
     for cells in filter(is_string, columns):
         import pyarrow.compute as pc
 
+        if _only_last_is_empty(cells):  # a row of totals may go without a word
+            labels.setdefault(len(cells) - 1, "")
         distinct = cells.unique()
         found = keep(distinct, mask(pc.match_substring_regex(distinct, _LABEL)))
         if len(found):
@@ -42,6 +44,14 @@ def find_labels(columns: Iterable[pa.Array]) -> dict[int, str]:
             is_labelled = mask(pc.is_in(cells, pa.concat_arrays([sums, only_near_end])))
             labels |= dict(zip(np.flatnonzero(is_labelled).tolist(), keep(cells, is_labelled).to_pylist()))
     return labels
+
+
+def _only_last_is_empty(cells: pa.Array) -> bool:
+    if len(cells) <= _FEWEST_SUMMED or cells[-1].as_py():
+        return False
+    import pyarrow.compute as pc
+
+    return bool(mask(pc.match_substring_regex(cells[:-1], r"\S")).all())
 
 
 def candidates(labelled: dict[int, str], values: np.ndarray, ends_file: bool) -> tuple[list[int], list[int]]:
