@@ -1,5 +1,7 @@
 """Whole commands, start-up included: at a usual size, at ten times that, and with an empty kernel cache."""
 
+import compileall
+import io
 import os
 import sys
 import tempfile
@@ -10,16 +12,31 @@ import numpy as np
 from language_models import write_text
 from timing import TORCHHW, Row, duration, print_table, process
 
+import torchhw as package
+
 ADAM_STEP = "import torch; from {} import Adam; x = torch.ones(9); x.grad = x.clone(); Adam([x]).step()"
 SCIKIT_LEARN = """
 import sys, pandas; from sklearn.linear_model import LinearRegression
 table = pandas.read_csv(sys.argv[1]); y = table.pop("y"); print(LinearRegression().fit(table, y).coef_)
 """
+STATSMODELS = """
+import sys, pandas, statsmodels.formula.api as smf
+table = pandas.read_csv(sys.argv[1])
+print(smf.ols("y ~ " + " + ".join(table.columns.drop("y")), table).fit().summary())
+"""
+DISTINCT_ROWS = 100_000  # a longer table repeats them, since numpy writes slowly
 
 
-def write_table(path: Path, rows: int) -> Path:
-    names = ",".join([*(f"x{index}" for index in range(10)), "y"])
-    np.savetxt(path, np.random.default_rng(0).normal(size=(rows, 11)), "%.6f", ",", header=names, comments="")
+def write_table(path: Path, rows: int, levels: int = 0) -> Path:
+    """Ten inputs and a target, after a column of text if it has `levels`."""
+    random, text = np.random.default_rng(0), io.StringIO()
+    np.savetxt(text, random.normal(size=(min(rows, DISTINCT_ROWS), 11)), "%.6f", ",")
+    names, lines = [*(f"x{index}" for index in range(10)), "y"], text.getvalue().splitlines(keepends=True)
+    if levels:
+        names, lines = ["group", *names], [f"level {random.integers(levels)},{line}" for line in lines]
+    with path.open("w") as file:
+        file.write(",".join(names) + "\n")
+        file.writelines(["".join(lines)] * (rows // len(lines)))
     return path
 
 
@@ -38,8 +55,11 @@ def rows(folder: Path) -> Iterator[Row]:
             with tempfile.TemporaryDirectory() as empty:
                 first = process(command, 1, os.environ | {"NUMBA_CACHE_DIR": empty})
             note += f"; first run {duration(first.seconds)}"
-        row = Row(job, ours.seconds, note=note)
-        return row._replace(peer=peer, peer_seconds=process(theirs).seconds) if theirs else row
+        if not theirs:
+            return Row(job, ours.seconds, note=note)
+        their = process(theirs)
+        row = Row(job, ours.seconds, note=f"{note}; theirs {their.megabytes:,.0f} MB")
+        return row._replace(peer=peer, peer_seconds=their.seconds)
 
     def python(*arguments: object) -> list[object]:
         return [sys.executable, "-c", *arguments]
@@ -64,13 +84,20 @@ def rows(folder: Path) -> Iterator[Row]:
         python("import torch"),
     )
     yield timed("the same by `mbgd`", torchhw("regress fit --target y --method mbgd", table), cold=True)
-    for size in (100_000, 1_000_000):
+    for size in (100_000, 1_000_000, 10_000_000):
         write_table(table, size)
         fit = torchhw("regress fit --target y --out", model, table)
         yield timed(
             f"`regress fit`, {size:,} × 11", fit, "pandas and scikit-learn", python(SCIKIT_LEARN, table)
         )
         yield timed(f"`regress predict`, {size:,} rows", torchhw("regress predict", model, table))
+    write_table(table, 1_000_000, levels=20)
+    yield timed(
+        "`regress fit`, 1,000,000 × 11 and 20 levels",
+        torchhw("regress fit --target y", table),
+        "pandas and statsmodels",
+        python(STATSMODELS, table),
+    )
     for scale in (1, 10):
         text, first = write_text(folder / "text", 50_000 * scale), scale == 1
         yield timed(
@@ -88,6 +115,7 @@ def rows(folder: Path) -> Iterator[Row]:
 
 
 def main() -> None:
+    compileall.compile_dir(Path(package.__file__).parent, quiet=1)  # as pip has compiled the peers
     with tempfile.TemporaryDirectory() as folder:
         print_table("Whole commands", rows(Path(folder)))
 

@@ -48,6 +48,12 @@ def test_a_long_report_is_cut_and_a_warning_is_a_plain_line(cli, recwarn):
     assert any(line.startswith("Warning: ") and "rows" in line for line in lines)
 
 
+def test_levels_that_look_like_one_are_pointed_out(cli):
+    Path("t.csv").write_text("g,y\n" + "A+,1\nA-,2\nnorth,3\nNorth.,4\n" * 2)
+    (warning,) = cli("regress", "fit", "t.csv", "--target", "y")["warnings"]
+    assert "both 'North.' and 'north'" in warning
+
+
 def test_intervals_and_an_unseen_level(cli, plots):
     cli("regress", "fit", "plots.csv", "--target", "crop", "--out", "m")
     Path("new.csv").write_text("soil,rain,plot\nsand,40,A\nchalk,50,B\nbroken\nclay,60,C\n")

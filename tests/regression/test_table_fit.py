@@ -47,7 +47,8 @@ def test_one_column_to_predict_from():
 
 
 @pytest.mark.parametrize(
-    ("last", "skipped"), [("Mean,2.333,5.667", [5]), ("Total,10,21", []), ("d,7,17", []), (",7,17", [5]), (",7,15", [])]
+    ("last", "skipped"),
+    [("Mean,2.333,5.667", [5]), ("Total,10,21", []), ("d,7,17", []), (",7,17", [5]), (",7,15", [])],
 )
 def test_a_row_of_totals_needs_both_the_label_and_the_numbers(last, skipped):
     assert list(fitted(f"name,x,y\na,1,3\nb,2,5\nc,4,9\n{last}\n").skipped) == skipped

@@ -1,6 +1,7 @@
 """Inputs of any kind as one matrix of numbers, and the schema that says what the numbers stand for."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 
@@ -51,6 +52,16 @@ class Schema:
             else:
                 names.append(self.name(place))
         return names
+
+    def look_alikes(self) -> Iterator[tuple[str, str, str]]:
+        """A category's name, and two of its levels that differ only in case, spacing or a full stop."""
+        for place, levels in sorted(self.levels.items()):
+            spellings: dict[str, str] = {}
+            for text in (level for level in levels if isinstance(level, str)):
+                key = "".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".")
+                if spellings.setdefault(key, text) != text:
+                    yield self.name(place), spellings[key], text
+                    break
 
     def joined(self, other: "Schema") -> "Schema":
         """The same columns with the levels of both, sorted. The first level is the base."""

@@ -117,7 +117,7 @@ class Regressor(Predictor, Conventions):
         callback: Callback = silent,
         sample_weight: Any = None,
     ) -> Self:
-        """Fit the weights. It gives a `FitWarning` if descent does not converge, or rows are too few.
+        """Fit the weights. It gives a `FitWarning` if the result should not be taken at its word.
 
         Args:
             X: The inputs, of shape (rows, inputs): a list, array, tensor, data frame, or one vector.

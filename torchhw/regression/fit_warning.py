@@ -6,7 +6,7 @@ from itertools import takewhile
 
 
 class FitWarning(UserWarning):
-    """A fit has not converged, or had more terms than rows. The message names the cause.
+    """A fit has not converged, or had more terms than rows, or two levels that look like one.
 
     Example:
         >>> import warnings

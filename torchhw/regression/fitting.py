@@ -239,6 +239,10 @@ def _dependent_terms(solution: Solution) -> dict[str, list[str]]:
 def _warnings(estimate: _Estimate, settings: Settings) -> list[str]:
     solution, descent = estimate
     messages = [] if solution.shortest is None else [too_few_rows(solution.triangle.rows)]
+    messages += [
+        f"{name} has both {one!r} and {other!r}, which are fitted as two levels; if they are one, respell it"
+        for name, one, other in solution.triangle.coordinates.schema.look_alikes()
+    ]
     if descent is not None and not descent.converged:
         is_tuned = settings.lr is not None or settings.epochs is not None
         advice = (

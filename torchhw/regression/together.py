@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
-from torchhw.errors import InputError
+from torchhw.errors import DivergenceError, InputError
 from torchhw.runtime.ranks import Ranks
 
 Item = TypeVar("Item")
@@ -32,10 +32,10 @@ def refusing_together(ranks: Ranks) -> Iterator[None]:
     """A rank that refuses in this block meets the others at their next `gather`, and all raise."""
     try:
         yield
-    except _SharedError:
+    except (_SharedError, DivergenceError):  # all ranks diverge at once
         raise
     except InputError as error:
-        if ranks.size == 1 or type(error) is not InputError:  # all ranks diverge at once
+        if ranks.size == 1:
             raise
         gather(ranks, _Refusal(str(error)))
     else:

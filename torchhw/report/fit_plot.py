@@ -192,6 +192,8 @@ def _draw_residuals(axes: Axes, fit: TableFitLike, samples: list[_Sample]) -> No
         axes.scatter(sample.predictions, sample.targets - sample.predictions, **sample.style)
     axes.axhline(0, color="black", linewidth=1)
     axes.set(title="Residuals", xlabel=f"predicted {_target_label(fit)}", ylabel="observed − predicted")
+    if len(samples) > 1:
+        axes.legend()
 
 
 def _draw_losses(axes: Axes, fit: TableFitLike) -> None:
