@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
+from torchhw.regression.columns import Columns
 from torchhw.regression.estimator import Regressor
 from torchhw.regression.tabular.matching import MatchedInputs
 from torchhw.tables.account import Account, Place
@@ -161,17 +162,25 @@ def predict_batches(
         texts = {name: _by_line(batch.texts[index], batch, lines) for name, index in kept.items()}
         rows = inputs.known_rows(batch)
         account.add(batch)
-        places = np.searchsorted(lines, batch.lines[batch.is_usable])
-        values, lower, upper = np.full((3, len(lines)), np.nan)
-        if len(rows):
-            values[places] = model.predict(rows)
-            if interval is not None:
-                lower[places], upper[places] = model.predict_interval(rows, interval).T
-        files = None
-        if len(table.files) > 1:
-            files = from_strings([batch.file]).take(from_numpy(np.zeros(len(lines), np.int32)))
-        bounds = (None, None) if interval is None else (lower, upper)
-        yield Predictions(lines, values, account, *bounds, texts, files)
+        results = np.full((3, len(lines)), np.nan)
+        results[:, np.searchsorted(lines, batch.lines[batch.is_usable])] = _results(model, rows, interval)
+        lower, upper = (None, None) if interval is None else results[1:]
+        files = _repeated(batch.file, len(lines)) if len(table.files) > 1 else None
+        yield Predictions(lines, results[0], account, lower, upper, texts, files)
+
+
+def _results(model: Regressor, rows: Columns, interval: float | None) -> np.ndarray:
+    """The predictions, and their lower and upper bounds, as three rows."""
+    results = np.full((3, len(rows)), np.nan)
+    if len(rows):
+        results[0] = model.predict(rows)
+        if interval is not None:
+            results[1:] = model.predict_interval(rows, interval).T
+    return results
+
+
+def _repeated(text: str, count: int) -> pa.Array:
+    return from_strings([text]).take(from_numpy(np.zeros(count, np.int32)))
 
 
 def _by_line(cells: pa.Array, batch: Batch, lines: np.ndarray) -> pa.Array:
