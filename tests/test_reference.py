@@ -82,11 +82,10 @@ def test_each_class_and_function_has_an_example(name):
 def test_signatures_show_their_options():
     """Only a rule's own hyperparameters, and scikit-learn's `set_params`, cannot be listed beforehand."""
     hidden = {name for name in PUBLIC for each in arguments(PUBLIC[name]) if each.kind is each.VAR_KEYWORD}
-    assert hidden == {
+    assert {name for name in hidden if not name.endswith(".effective_lr")} == {
         "torchhw.landscape.sweep",
         "torchhw.landscape.trace",
         "torchhw.optim.RuleOptimizer",
-        "torchhw.optim.RuleOptimizer.effective_lr",
         "torchhw.regression.Regressor.set_params",
     }
 

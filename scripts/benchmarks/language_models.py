@@ -3,6 +3,7 @@
 KenLM's `lmplz` and `build_binary` must be on PATH. Without them the rows have no peer.
 """
 
+import compileall
 import json
 import shlex
 import shutil
@@ -190,6 +191,7 @@ def decode_in_kenlm(model: kenlm.Model, words: list[str]) -> None:
 
 
 def main(*paths: str) -> None:
+    compileall.compile_dir(Path(lm.__file__).parents[1], quiet=1)  # as installing it would
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         given = [Path(path).resolve() for path in paths]

@@ -30,10 +30,15 @@ def summing_kernel(function: Function, allocates: bool = True, **options: Any) -
     return kernel(function, allocates, fastmath=_REORDERED_SUMS, **options)
 
 
-def helper(function: Function) -> Function:
+def helper(function: Function, **options: Any) -> Function:
     """A function that only kernels call, and that is compiled into them. It makes no arrays."""
-    options = _OPTIONS | WITHOUT_REFERENCE_COUNTS
+    options = _OPTIONS | WITHOUT_REFERENCE_COUNTS | options
     return cast(Function, numba.njit(**options, no_cpython_wrapper=True, forceinline=True)(function))
+
+
+def summing_helper(function: Function) -> Function:
+    """A helper whose sums may be reordered."""
+    return helper(function, fastmath=_REORDERED_SUMS)
 
 
 def range_kernel(function: Callable[[int, int, int], None], summing: bool = False) -> Any:

@@ -35,7 +35,7 @@ from torchhw.lm.sparse.normalisers import Sums, Tree, forward
 from torchhw.lm.sparse.search import skip_node, vocab_size
 from torchhw.lm.sparse.sorted_rows import NOT_FOUND
 from torchhw.lm.sparse.trie import LAST_LEVEL, PAIR_LEVEL, ROOT, Trie
-from torchhw.runtime.jit import helper, kernel
+from torchhw.runtime.jit import helper, kernel, summing_helper
 
 _SMALLEST_PRODUCT, _LARGEST_PRODUCT = 1e-100, 1e100  # far inside float64, so that one more total fits
 
@@ -178,7 +178,7 @@ def _expect_counts(
             passed[skips[entry]] += through_base
 
 
-@helper
+@summing_helper
 def _observed_logits(counts: np.ndarray, weights: np.ndarray, first: np.uint64, end: np.uint64) -> float:
     """Σ n θ."""
     total = 0.0
