@@ -53,7 +53,8 @@ def kenlm_fit(train: Path, out: Path, runs: int = 3) -> Process | None:
         return None
     text, arpa = out.with_suffix(".txt"), out.with_suffix(".arpa")
     text.write_text(for_kenlm(train.read_text()))
-    estimate = ["lmplz", "-o", 5, "-S", "2G", "--discount_fallback", "--text", text, "--arpa", arpa]
+    memory = f"{max(600, 20 * train.stat().st_size >> 20)}M"  # about where it is quickest
+    estimate = ["lmplz", "-o", 5, "-S", memory, "--discount_fallback", "--text", text, "--arpa", arpa]
     both = " && ".join(shlex.join(map(str, words)) for words in (estimate, ["build_binary", arpa, out]))
     return process(["sh", "-c", both], runs)
 

@@ -62,7 +62,7 @@ def fit(
         valid: Held-out text, read with the vocabulary of `corpus.with_unknown()`. It is scored up to ten
             times, without recall, and the weights that score it best are kept.
         dense: Whether to train a `LinearLM` with a bias in place of a `SparseLM`.
-        steps: How many steps to take. The default is 24 or 40 for a large model, and up to 250 for a
+        steps: How many steps to take. The default is 20 or 40 for a large model, and up to 250 for a
             small one.
         lr: The step size before its decay. The default is 1.1; 1.5 for letters, and 0.5 if `dense`.
         penalty: Scales the penalty.

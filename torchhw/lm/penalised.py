@@ -34,7 +34,7 @@ class _Pace(NamedTuple):
 _MOST_STEPS = 250
 _DENSE = _Pace(lr=0.5, last_lr_times_steps=6, eps_in_events=0.05, fewest_steps=_MOST_STEPS)
 _LETTERS = _Pace(lr=1.5, last_lr_times_steps=6, eps_in_events=0.05, fewest_steps=40)
-_WORDS = _Pace(lr=1.1, last_lr_times_steps=13, eps_in_events=0.1, fewest_steps=24)
+_WORDS = _Pace(lr=1.1, last_lr_times_steps=13, eps_in_events=0.1, fewest_steps=20)
 _WORDS_WITHOUT_CROSS_TERMS = _WORDS._replace(fewest_steps=40)  # its steps take less than half as long
 _BETAS = (0.7, 0.88)  # a short memory, as there are few steps and no noise to average out
 _WEIGHT_UPDATES = 60_000_000  # a small model can afford more steps, and characters need them

@@ -119,7 +119,11 @@ class Scorer:
         trained, total = self._trained, 0.0
         if trained.live_module is not None:
             trained.follow_module(thoroughly=False)
-        for each in (token,) if token in self.vocabulary.ids else tokens_of(trained, token):
+        known = self.vocabulary.ids.get(token)  # type: ignore[arg-type]
+        if known and not trained.recall:  # the usual case, in short: a known word within a line
+            ids = (*state, known)
+            return ids[1:], trained.predictor.score_last(ids)
+        for each in tokens_of(trained, token) if known is None else [str(token)]:
             total += score_token(trained, state, each)
             state = state_after(trained, state, each)
         return state, total

@@ -19,8 +19,9 @@ import numpy as np
 
 from torchhw.runtime.kernel_cache import KernelFiles
 
+MOST_BOUND_BYTES = 2**31 - 1
 _ENTRY_NAME = "torchhw_entry"
-_ENTRY = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64)
+_ENTRY = ctypes.CFUNCTYPE(ctypes.c_double)
 _engines: list[Any] = []  # machine code lives as long as its engine
 
 # An argument's type: None for a number, a dtype for a vector, and a class with its fields' for a named tuple.
@@ -81,4 +82,7 @@ def _entry(module: str, name: str, shapes: tuple[Shape, ...], takes_bytes: bool)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _engines.append(engine)
-    return _ENTRY(engine.get_function_address(_ENTRY_NAME))
+    entry = _ENTRY(engine.get_function_address(_ENTRY_NAME))
+    # Left to itself, ctypes passes bytes as an address and an int as 32 bits, in half the time.
+    entry.argtypes = None  # type: ignore[assignment]
+    return entry

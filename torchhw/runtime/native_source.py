@@ -12,7 +12,7 @@ from numba import types
 from torchhw.runtime.intrinsics import vector_at
 from torchhw.runtime.numba_private import WITHOUT_REFERENCE_COUNTS
 
-_SIGNATURE = types.float64(types.CPointer(types.int64), types.int64, types.int64)
+_SIGNATURE = types.float64(types.CPointer(types.int64), types.int64, types.int32)
 _NUMBAS_OWN = ("numba_", "NRT_", "Py", "_Py")  # functions that a process without numba could not link
 
 

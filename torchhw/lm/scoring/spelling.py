@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchhw.errors import InputError
 from torchhw.lm.reading.token_table import TokenTable, encoded
 from torchhw.lm.scoring.tables import Tables
 from torchhw.lm.vocabulary import Vocabulary
-from torchhw.runtime.native import Native
+from torchhw.runtime.native import MOST_BOUND_BYTES, Native
 
 SPELLING_CONTEXT = 2
 TEXT_KERNELS = "torchhw.lm.scoring.text_kernels"
@@ -33,5 +34,7 @@ class Speller(NamedTuple):
         scores = np.empty(len(words))
         if words:
             text = encoded("\n".join([*words, ""]))
+            if len(text) > MOST_BOUND_BYTES:
+                raise InputError("the unknown words have over 2 GB; score the text with evaluate_files")
             spell_words.bind(self, scores)(text, len(text))
         return scores
