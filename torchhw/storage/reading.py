@@ -14,7 +14,7 @@ from torchhw.errors import InputError
 from torchhw.storage.files import PathLike
 
 STANDARD_INPUT = "-"
-BLOCK_BYTES = 2**22
+BLOCK_BYTES = 2**21
 MAX_LINE_BYTES = 2**30
 _UNNAMED_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _BYTE_ORDER_MARK = "\ufeff".encode()
@@ -118,7 +118,7 @@ class TextBlocks:
             text = self._as_utf8(raw)
             self.lines_read += int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
             if cut := text.rfind(b"\n") + 1:
-                yield without_byte_order_marks(b"".join((unfinished, memoryview(text)[:cut])))
+                yield self._without_marks(b"".join((unfinished, memoryview(text)[:cut])))
                 unfinished.clear()
             unfinished += text[cut:]
             if len(unfinished) > MAX_LINE_BYTES:
@@ -126,7 +126,7 @@ class TextBlocks:
             if not raw:
                 break
         if unfinished:
-            yield without_byte_order_marks(bytes(unfinished) + b"\n")
+            yield self._without_marks(bytes(unfinished) + b"\n")
 
     def _as_utf8(self, raw: bytes) -> bytes:
         if self._decoder is None and not raw.isascii():  # up to here, all the encodings agree
@@ -145,6 +145,12 @@ class TextBlocks:
                 raise InputError(f"{self.name} is not text; if it is, name its encoding with --encoding")
             text = text.replace("\0", "")
         return self._line_ends.decode(text, final=not raw).encode(errors="replace")
+
+    def _without_marks(self, lines: bytes) -> bytes:
+        """Drop the byte-order mark from the start of each line."""
+        if self._decoder is None or lines.isascii():
+            return lines
+        return lines.removeprefix(_BYTE_ORDER_MARK).replace(b"\n" + _BYTE_ORDER_MARK, b"\n")
 
     def _refusal(self, error: UnicodeError) -> InputError:
         readable = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
@@ -173,13 +179,6 @@ def _decoder_for(encoding: str) -> codecs.IncrementalDecoder:
     except LookupError:
         raise InputError(f"--encoding must name a text encoding, such as cp949; got {encoding!r}") from None
     return codecs.getincrementaldecoder(encoding)()
-
-
-def without_byte_order_marks(lines: bytes) -> bytes:
-    """Drop the mark from the start of each line."""
-    if lines.isascii():
-        return lines
-    return lines.removeprefix(_BYTE_ORDER_MARK).replace(b"\n" + _BYTE_ORDER_MARK, b"\n")
 
 
 def unify_line_ends(text: str) -> str:

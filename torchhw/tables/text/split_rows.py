@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
@@ -19,6 +20,8 @@ from torchhw.tables.text.split_head import spaces_to_tabs, split_cells
 from torchhw.tables.totals import find_labels
 
 _MISSING_SPELLINGS = sorted({spell(word) for word in MISSING for spell in (str, str.upper, str.title)})
+# These are tried first: the others slow down every negative number, and few files have them.
+_MISSING_WITHOUT_MINUS = [spelling for spelling in _MISSING_SPELLINGS if not spelling.startswith("-")]
 _NO_DECIMAL_MARK = "\x01"  # so that only whole numbers are read
 
 
@@ -78,12 +81,14 @@ def _clean_columns(text: bytes, lines: int, shape: RowShape, request: Request) -
         check_utf8=False,
         include_columns=[str(index) for index in types],
         column_types={str(index): kind for index, kind in types.items()},
-        null_values=_MISSING_SPELLINGS,
         decimal_point=next(iter(marks), None) or _NO_DECIMAL_MARK,
     )
-    try:
-        table = _read(text, shape, converting)
-    except pa.ArrowInvalid:
+    for spellings in (_MISSING_WITHOUT_MINUS, _MISSING_SPELLINGS):
+        converting.null_values = spellings
+        with suppress(pa.ArrowInvalid):
+            table = _read(text, shape, converting)
+            break
+    else:
         return None
     columns = dict(zip(types, map(whole, table.columns)))
     is_clean = (
