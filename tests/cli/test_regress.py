@@ -110,6 +110,16 @@ def test_without_a_header_the_widths_must_agree(cli):
             cli("regress", "predict", model, "new.csv")
 
 
+def test_a_model_without_a_width_refuses_inputs_that_have_moved(cli):
+    Regressor().fit([1, 2, 4], [3, 5, 9], names=["column2"]).save("m")
+    Path("moved.csv").write_text("1,50\n2,70\n")
+    with pytest.raises(InputError, match="widths may differ"):
+        cli("regress", "predict", "m", "moved.csv")
+    for text, expected in [("3,1,50\n5,2,70\n", [3, 5]), ("3,1\n5,2\n", [3, 5]), (",50\n,70\n", [101, 141])]:
+        Path("t.csv").write_text(text)
+        assert cli("regress", "predict", "m", "t.csv")["predictions"] == pytest.approx(expected)
+
+
 def test_without_a_header_a_last_target_may_be_left_off(cli):
     Path("t.csv").write_text("1,3\n2,5\n4,9\n")
     Path("new.csv").write_text("10\n20\n")

@@ -58,6 +58,10 @@ def test_categories_booleans_and_weights_match_statsmodels():
         ("unit", ["kg"] * 60, "same text"),
         ("year", range(1, 61), None),
         ("acid", range(60), None),
+        ("customerid", range(60), "identifier"),
+        ("wine_no", range(60, 0, -1), "identifier"),
+        ("week_no", range(60), None),
+        ("mach_number", range(0, 120, 2), None),
         ("ID", np.linspace(0.5, 2, 60), None),  # an inner diameter
         ("index", [3, 5, 8] * 20, None),
         ("half", [1, None, 2, None] * 15, None),

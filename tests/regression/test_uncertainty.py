@@ -176,7 +176,10 @@ def test_a_fold_for_each_row_is_leave_one_out(ridge, loss):
 
 
 def test_auto_tries_no_more_terms_than_the_rows_can_bear():
-    assert Regressor("auto").fit(range(6), [0, 1, 4, 9, 16, 25]).degrees_[-1].degree == 2
+    assert Regressor("auto").fit(range(6), [0, 1, 4, 9, 16, 25]).degrees_[-1].degree == 3
+    assert Regressor("auto").fit([1, 2, 3], [3, 5, 7]).predict([10]) == pytest.approx([21])
+    with pytest.raises(InputError, match="degrees cannot be compared"):
+        Regressor("auto").fit([1, 2], [3, 5])
 
 
 @pytest.mark.parametrize(

@@ -174,8 +174,13 @@ class _Fitter:
         # The search stops where a degree adds no term, or a fold's fit would have too few rows.
         fewest_rows = training.rows - max(fold.rows for fold in self.reduction.folds.values())
         sizes = [len(term) for term in highest.terms]
-        has_too_many = len(sizes) >= fewest_rows and not settings.ridge
-        last = sizes[fewest_rows - 1] - 1 if has_too_many else sizes[-1]
+        has_too_many = len(sizes) > fewest_rows and not settings.ridge
+        last = sizes[fewest_rows] - 1 if has_too_many else sizes[-1]
+        if has_too_many and not last:
+            raise InputError(
+                f"degrees cannot be compared: degree 1 has {sizes.count(1) + 1:,} terms, and a fold's fit "
+                f"only {fewest_rows:,} of the {training.rows:,} rows. Give the degree, or use ridge"
+            )
         return [degree for degree in degrees if degree <= last] or degrees[:1]
 
     def _conclude(self, estimate: _Estimate, scores: list[DegreeScore]) -> Fitted:

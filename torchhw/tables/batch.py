@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from torchhw.tables.arrays import is_string, keep, to_numpy
+from torchhw.tables.arrays import is_string, keep, mask, to_numpy
 from torchhw.tables.dates import parse_dates, possible_orders, typed_dates
 from torchhw.tables.head import Head
 from torchhw.tables.levels import Levels, encode_levels
@@ -16,6 +16,8 @@ from torchhw.tables.numbers import is_number, is_text, parse_numbers
 from torchhw.tables.records import quoted
 from torchhw.tables.source import Piece, Request, Source
 from torchhw.tables.typed_columns import as_text, declared_kind
+
+_FLAG = r"\s*[*†‡]+\s*$"
 
 
 class Selection(NamedTuple):
@@ -148,10 +150,10 @@ class Batch:
     def _numbers(self, index: int) -> np.ndarray:
         cells, reading = self._cells[index], self._reading
         if is_string(cells):
-            style = reading.request.numbers[reading.places[index]]
-            values = parse_numbers(
-                self._without_codes(cells), style, reading.first.names[index], self._line_of
-            )
+            style, name = reading.request.numbers[reading.places[index]], reading.first.names[index]
+            values = parse_numbers(self._without_codes(cells), style, name, self._line_of)
+            if (plain := self._without_flags(cells, np.isnan(values), name)) is not None:
+                values = parse_numbers(self._without_codes(plain), style, name, self._line_of)
         elif declared_kind(cells) == "number":
             values = to_numpy(cells if cells.type == pa.float64() else cells.cast(pa.float64(), safe=False))
         else:
@@ -170,6 +172,23 @@ class Batch:
             return typed_dates(cells)
         cells = self._without_codes(self._text(index))
         return parse_dates(cells, reading.date_orders[index], reading.first.names[index], self._line_of)
+
+    def _without_flags(self, cells: pa.Array, is_unread: np.ndarray, name: str) -> pa.Array | None:
+        """Numbers without their footnote marks, as in 9*, each of which is noted. None if there is none."""
+        import pyarrow.compute as pc
+
+        rows = np.flatnonzero(is_unread)[
+            mask(pc.match_substring_regex(keep(cells, is_unread), rf"\d%?{_FLAG}"))
+        ]
+        if not rows.size:
+            return None
+        plain = pc.replace_substring_regex(cells, _FLAG, "")
+        for row in rows.tolist():
+            if is_number(plain[row].as_py()):
+                self.notes[self._line_of(row)] = (
+                    f"{name} is {quoted(cells[row].as_py())}, whose flag is ignored"
+                )
+        return plain
 
     def _without_codes(self, cells: pa.Array) -> pa.Array:
         """Text, with nulls for the user's codes: one such as 9999-12-31 would be read as a value."""

@@ -1,5 +1,6 @@
 """Finding the header: the row with the wanted names, or else the last row of words above the numbers."""
 
+import re
 from collections.abc import Collection
 
 from torchhw.errors import InputError
@@ -17,6 +18,7 @@ from torchhw.tables.records import (
 from torchhw.tables.tie_names import Layout, UntiedNames, layout_under
 
 _YEARS = range(1800, 2201)
+_IS_PLAIN = re.compile(r"\d+(?:\.\d+)?").fullmatch
 _FEWEST_TO_COMPARE = 3  # rows, before the first can be called unlike them
 
 
@@ -97,21 +99,31 @@ def _may_be_names(first: Record, others: list[Record], numeric: list[int]) -> bo
         return False
     if any(is_text(first.cells[index]) for index in numeric):
         return True
-    if not all(first.cells[index].isdecimal() for index in columns):
+    if not all(_IS_PLAIN(first.cells[index]) for index in columns):
         return False
-    values = [int(first.cells[index]) for index in columns]
+    values = [float(first.cells[index]) for index in columns]
     if values not in (sorted(set(values)), sorted(set(values), reverse=True)):
         return False
+    if len(others) >= _FEWEST_TO_COMPARE and _has_odd_label(first, others):
+        return True
     below = [[row.cells[index] for row in others if is_number(row.cells[index])] for index in columns]
     if all(value in _YEARS for value in values):
-        return not all(cell.isdecimal() and int(cell) in _YEARS for cells in below for cell in cells)
+        return not all(_IS_PLAIN(cell) and float(cell) in _YEARS for cells in below for cell in cells)
+    if not all(first.cells[index].isdecimal() for index in columns):
+        return False
     is_numbering = len(values) > 2 and values == list(range(len(values)))
     is_unlike = len(others) >= _FEWEST_TO_COMPARE and all(map(_is_unlike, values, below))
     return is_numbering or is_unlike
 
 
-def _is_unlike(value: int, cells: list[str]) -> bool:
+def _has_odd_label(first: Record, others: list[Record]) -> bool:
+    """Whether a word such as "site" stands over codes of one pattern, such as US and DE, or s9 and s10."""
+    label, *codes = (re.sub(r"[^\W\d]", "a", re.sub(r"\d+", "0", row.cells[0])) for row in (first, *others))
+    return is_text(first.cells[0]) and len(set(codes)) == 1 and label != codes[0]
+
+
+def _is_unlike(value: float, cells: list[str]) -> bool:
     """Whether a whole number stands over fractions alone, or has far more digits than all under it."""
     if not any(cell.lstrip("-+").isdecimal() for cell in cells):
         return True
-    return len(str(value)) > max(map(len, cells)) + 1
+    return len(f"{value:.0f}") > max(map(len, cells)) + 1

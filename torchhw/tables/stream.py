@@ -11,6 +11,7 @@ from torchhw.tables.totals import RunningTotals, candidates
 
 _MOST_THREADS = 8  # the one thread that cuts the blocks cannot feed more
 _SPARE_BATCHES = 6  # keep the threads busy while the caller pauses, as it does to import LAPACK
+_UNLIKE_A_TOTAL = "it is labelled as a total but does not add up, so it is used; --lines can leave it out"
 
 
 def read_batches(source: Source, reading: Reading, share: Share) -> Iterator[Batch]:
@@ -29,19 +30,24 @@ def read_batches(source: Source, reading: Reading, share: Share) -> Iterator[Bat
 
 
 def without_totals(source: Source, reading: Reading, share: Share) -> Iterator[Batch]:
-    """Most files have no row with a label of totals, so the sums are taken only when one turns up.
+    """Most files have no row that could be a total, so the sums are taken only when one turns up.
 
     They come from a second reader, which goes through the whole file up to that row, whatever the share.
     """
     totals: set[int] = set()
     audit, audited_to = _lines_of_totals(source, reading), 0
     for batch in read_batches(source, reading, share):
-        if batch.labelled and any(candidates(batch.labelled, batch.matrix(), batch.ends_file)):
+        may_have_totals = reading.selection.numbers and (batch.labelled or batch.ends_file)
+        if may_have_totals and any(among := candidates(batch.labelled, batch.matrix(), batch.ends_file)):
             while audited_to < batch.lines[-1]:
                 audited_to, found = next(audit)
                 totals.update(found)
-            rows = [row for row in batch.labelled if batch.lines[row] in totals]
-            batch.drop(rows, "it sums up other rows")
+            rows = {row for group in among for row in group if batch.lines[row] in totals}
+            doubtful = (set(among.sums) & set(among.closing)) - rows
+            batch.notes |= {
+                int(batch.lines[row]): _UNLIKE_A_TOTAL for row in doubtful if batch.is_usable[row]
+            }
+            batch.drop(sorted(rows), "it sums up other rows")
         yield batch
 
 
@@ -50,5 +56,5 @@ def _lines_of_totals(source: Source, reading: Reading) -> Iterator[tuple[int, li
     running = RunningTotals(len(reading.selection.numbers))
     for batch in filter(len, read_batches(source, reading, EVERYTHING)):
         values = batch.matrix()
-        rows = running.rows_of_totals(values, *candidates(batch.labelled, values, batch.ends_file))
+        rows = running.rows_of_totals(values, candidates(batch.labelled, values, batch.ends_file))
         yield int(batch.lines[-1]), batch.lines[rows].tolist()

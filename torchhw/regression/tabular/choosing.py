@@ -6,7 +6,7 @@ guess, and that of all the rows the answer.
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Literal
@@ -28,6 +28,12 @@ _IS_COUNTER = re.compile(
     r"(?i)#|index|idx|key|no\.?|nr\.?|obs|row(?:[ _]?(?:names?|number|no\.?|id))?|(?:serial|s)\W*no\.?|serial"
     r"|unnamed: \d+"
 ).fullmatch
+# And those that name one only over a count such as 1…n: customerid, wine_no, but not week_no.
+_MAY_COUNT_ROWS = re.compile(
+    r"(?i)(?!.*(?:hour|day|week|month|year|atomic))"
+    r"(?:[a-z]{4,}id|.+[\W_]n[or]\.?|.*number|record|case|seq|sample|subject|obs\.|observation)"
+).fullmatch
+_SHORTEST_COUNT = 10
 _IS_WHOLE = re.compile(r"\d+(?:\.0)?").fullmatch
 
 
@@ -118,13 +124,26 @@ class Chooser:
         name, tally = self.table.names[index], self._in_head[index]
         if index in self.table.unnamed:
             return "it has no name, like an index"
-        if tally.kind == "number" and (_IS_ID(name) or _IS_COUNTER(name)):
-            numbers = list(filter(self._is_filled, self._cells_in_head(index)))
-            if all(map(_IS_WHOLE, numbers)) and (_IS_ID(name) or len(set(numbers)) == len(numbers)):
-                return "it is an identifier, going by its name and its whole numbers"
+        if tally.kind == "number" and _is_identifier(
+            name, filter(self._is_filled, self.table.head.samples[index])
+        ):
+            return "it is an identifier, going by its name and its whole numbers"
         if tally.kind == "date" or (tally.kind == "text" and len(tally.levels) > MAX_LEVELS):
             return _why_not_default(tally)
         return None
+
+
+def _is_identifier(name: str, cells: Iterable[str]) -> bool:
+    """The less a name says, the more its numbers must: be whole, be distinct too, or count the rows."""
+    if not (_IS_ID(name) or _IS_COUNTER(name) or _MAY_COUNT_ROWS(name)):
+        return False
+    written = list(cells)
+    if not all(map(_IS_WHOLE, written)):
+        return False
+    numbers = {int(cell.removesuffix(".0")) for cell in written}
+    are_distinct = len(numbers) == len(written)
+    is_count = len(numbers) >= _SHORTEST_COUNT and max(numbers) - min(numbers) == len(numbers) - 1
+    return bool(_IS_ID(name) or (are_distinct and (_IS_COUNTER(name) or is_count)))
 
 
 def _why_not_default(tally: Tally) -> str | None:

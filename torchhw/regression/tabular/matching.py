@@ -9,6 +9,7 @@ import numpy as np
 from torchhw.errors import InputError
 from torchhw.regression.columns import Columns, Schema, label
 from torchhw.regression.estimator import Regressor
+from torchhw.regression.polynomials.scaled import Basis
 from torchhw.regression.scikit_learn import not_fitted_error
 from torchhw.regression.tabular.choosing import Form
 from torchhw.regression.tabular.rows import in_form, usable_inputs
@@ -18,6 +19,7 @@ from torchhw.tables.records import quoted
 from torchhw.tables.table import Table
 
 _NUMBERED = re.compile(r"column(\d+)").fullmatch  # as a table without a header names its columns
+_FAR = 3  # in scales, within one of which the fitted inputs lie
 
 
 class MatchedInputs:
@@ -76,19 +78,47 @@ def _input_columns(model: Regressor, table: Table) -> list[int]:
             )
         return list(range(width))
     if names and not table.has_header:
-        _require_same_width(names, model.table_width_, table)
+        _require_same_width(model, names, table)
     return [table.find(name, by_position=False) for name in names or ()]
 
 
-def _require_same_width(names: Sequence[str], fitted_width: int | None, table: Table) -> None:
+def _require_same_width(model: Regressor, names: Sequence[str], table: Table) -> None:
     """Without a header only its place tells a column. A model of version 1 shows only the least width."""
-    places = [int(match[1]) for match in map(_NUMBERED, names) if match]
-    width, least = len(table.names), max(places, default=0)
+    places = [int(match[1]) - 1 for match in map(_NUMBERED, names) if match]
+    width, fitted_width, least = len(table.names), model.table_width_, max(places, default=-1) + 1
     is_just_the_inputs = sorted(names) == sorted(table.names)  # so none of them can have moved
-    if is_just_the_inputs or (width == fitted_width if fitted_width else width >= least):
+    if is_just_the_inputs or width == fitted_width:
         return
-    raise InputError(
-        f"the widths differ: the model was fitted to {fitted_width or f'at least {least}'} columns without a "
-        f"header, and this table has {width}. Give it the same columns, the target's empty if need be, "
-        f"or a header with {', '.join(names)}"
-    )
+    cure = f"Give it the same columns, the target's empty if need be, or a header with {', '.join(names)}"
+    if fitted_width or width < least:
+        raise InputError(
+            f"the widths differ: the model was fitted to {fitted_width or f'at least {least}'} columns "
+            f"without a header, and this table has {width}. {cure}"
+        )
+    if len(places) == len(names) and _seem_moved(places, model._fitted().basis, table):
+        raise InputError(
+            "the widths may differ: the model does not record how many columns it was fitted to, and its "
+            f"inputs' values stand a column further left in this table. {cure}"
+        )
+
+
+def _seem_moved(places: list[int], basis: Basis, table: Table) -> bool:
+    """Whether the inputs lie far from the fitted ones, and nearer if a column before them was left out."""
+
+    def distance(columns: list[int]) -> float:
+        middles = np.array([_middle(table.head.samples[at]) for at in columns])
+        return float(np.max(abs(middles - basis.centres) / basis.scales))
+
+    gaps = {place - 1 for place in places if place} - set(places)
+    as_given = distance(places)
+    moved = (distance([place - (place > gap) for place in places]) for gap in gaps)
+    return as_given > _FAR and any(each < as_given for each in moved)
+
+
+def _middle(cells: Sequence[str]) -> float:
+    """The median of those that are plain numbers, or NaN."""
+    numbers = []
+    for cell in cells:
+        with suppress(ValueError):
+            numbers.append(float(cell.replace(",", ".")))
+    return float(np.median(numbers)) if numbers else np.nan

@@ -18,7 +18,7 @@ from torchhw.tables.totals import label_columns
 
 _NAME = re.compile(r"[^\W\d]").match  # starts with a letter, unlike "<0.5", "5 kg" and "#DIV/0!"
 _HOLDS_NUMBER = r"^[^\pL]*\pN[^\pL]*(?:[eE][-+]?\d+\s*)?$"  # loosely, to pass over most rows at once
-_YEAR = re.compile(r"(?:1[89]|2[01])\d\d").fullmatch
+_YEAR = r"(?:1[89]|2[01])\d\d"
 _ROWS_AT_FIRST = 20
 _CURE_FOR_QUOTES = "give --no-quotes if quotes are ordinary characters in this file"
 
@@ -81,11 +81,20 @@ class RowShape:
                 return np.flatnonzero(mask(pc.match_substring_regex(columns[index], rf"^\s*{literal}\s*$")))
         return np.empty(0, np.int64)
 
+    def commented_rows(self, first_column: pa.Array) -> np.ndarray:
+        """The rows that were put out of use by a # in front of a number or a date. #N/A is not one."""
+        if not is_string(first_column) or self.head.kind(0) not in ("number", "date"):
+            return np.empty(0, np.int64)
+        import pyarrow.compute as pc
+
+        return np.flatnonzero(mask(pc.match_substring_regex(first_column, r"^\s*#\s*(?:[-+.]?\d|$)")))
+
     def sort_out(
         self, columns: list[pa.Array], lines: np.ndarray, misfits: dict[int, list[str]], piece: Piece
     ) -> np.ndarray:
         """Which rows are not blank, and no header. `misfits` are the cells of the lines of other widths."""
         is_row, is_data = self._rows_and_data(columns)
+        is_data[self._rows_of_years(columns, is_data)] = False
 
         def cells_of(row: int) -> list[str]:
             return misfits.get(int(lines[row])) or [cells[row].as_py() or "" for cells in columns]
@@ -111,6 +120,7 @@ class RowShape:
                     f"line {line} looks like the header of another table, whose columns may differ; "
                     f"{_how_to_pick(line)}. If it is a row without values, name its words with --missing"
                 )
+        piece.broken |= dict.fromkeys(lines[self.commented_rows(columns[0])].tolist(), "it is commented out")
         is_row[np.isin(lines, list(piece.broken))] = False
         return is_row
 
@@ -128,6 +138,20 @@ class RowShape:
         is_data[self.header_rows(dict(enumerate(columns)))] = False
         return is_row, is_data
 
+    def _rows_of_years(self, columns: list[pa.Array], is_data: np.ndarray) -> list[int]:
+        """Those after a gap that hold 2019, 2020, … in all the columns of numbers: another table's header."""
+        if len(self.numeric) < 2 or _are_run_of_years(
+            [cell for at in self.numeric for cell in self.head.samples[at][:1]]
+        ):
+            return []
+        import pyarrow.compute as pc
+
+        starts_with_year = mask(pc.match_substring_regex(columns[self.numeric[0]], rf"^\s*{_YEAR}\s*$"))
+        rows = (np.flatnonzero(starts_with_year[1:] & ~is_data[:-1]) + 1).tolist()
+        return [
+            row for row in rows if _are_run_of_years([columns[at][row].as_py() or "" for at in self.numeric])
+        ]
+
     def _is_other_header(self, cells: list[str], next_row: list[str], is_set_apart: bool) -> bool:
         """For a line without data, above one with some. `next_row` is that one, if it follows at once."""
         keys = _keys(cells)
@@ -140,9 +164,9 @@ class RowShape:
             return names_next_row or (2 * shared > len(keys) >= len(self.header_keys))
         held = [cells[index].strip() for index in self.numeric]
         names = self._names(held)
-        are_years = len(set(held)) == len(held) > 1 and all(map(_YEAR, held))
+        are_years = len(set(held)) == len(held) > 1 and all(re.fullmatch(_YEAR, cell) for cell in held)
         names_all = len(names) == len(held) and is_set_apart and bool(next_row)
-        return len(names) > 1 or names_all or bool(shared and (names or are_years))
+        return len(names) > 1 or names_all or _are_run_of_years(held) or bool(shared and (names or are_years))
 
     def _names(self, cells: list[str]) -> set[str]:
         words = (cell.strip().lower() for cell in cells)
@@ -162,6 +186,12 @@ class RowShape:
 
     def unclosed_quote(self, line: int, where: str = "on") -> InputError:
         return InputError(f"a quote {where} line {line} is never closed; {_CURE_FOR_QUOTES}")
+
+
+def _are_run_of_years(cells: list[str]) -> bool:
+    """Two or more, each the one after the last."""
+    years = [int(cell) for cell in cells if re.fullmatch(_YEAR, cell.strip())]
+    return len(years) > 1 and years == list(range(years[0], years[0] + len(cells)))
 
 
 def _how_to_pick(line: int) -> str:

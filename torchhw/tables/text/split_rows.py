@@ -91,6 +91,8 @@ def _clean_columns(text: bytes, lines: int, shape: RowShape, request: Request) -
     else:
         return None
     columns = dict(zip(types, map(whole, table.columns)))
+    if b"#" in text and shape.commented_rows(columns[0]).size:
+        return None
     is_clean = (
         len(table) == lines and _each_row_has_data(columns, shape) and not shape.header_rows(columns).size
     )
