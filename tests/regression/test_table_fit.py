@@ -40,6 +40,12 @@ def test_a_row_of_totals_is_not_data():
     assert (weights(fit), list(fit.skipped)) == (pytest.approx([1, 2]), [5])
 
 
+def test_an_identifier_that_is_empty_throughout_the_head():
+    rows = (f"{n if n > 60_000 else ''},{n % 77},{2 * (n % 77) + 1}\n" for n in range(130_000))
+    fit = fitted("id,x,y\n" + "".join(rows))
+    assert (list(fit.ignored), fit.model.n_rows_) == (["id"], 130_000)
+
+
 def test_one_column_to_predict_from():
     model = Regressor().fit([1, 2], [3, 5], names=["the x"])
     Path("t").write_text('The X\n1,5\n""\n2\n')

@@ -177,9 +177,8 @@ class Batch:
         """Numbers without their footnote marks, as in 9*, each of which is noted. None if there is none."""
         import pyarrow.compute as pc
 
-        rows = np.flatnonzero(is_unread)[
-            mask(pc.match_substring_regex(keep(cells, is_unread), rf"\d%?{_FLAG}"))
-        ]
+        has_flag = mask(pc.match_substring_regex(keep(cells, is_unread), rf"\d%?{_FLAG}"))
+        rows = np.flatnonzero(is_unread)[has_flag]
         if not rows.size:
             return None
         plain = pc.replace_substring_regex(cells, _FLAG, "")

@@ -124,10 +124,11 @@ class Chooser:
         name, tally = self.table.names[index], self._in_head[index]
         if index in self.table.unnamed:
             return "it has no name, like an index"
-        if tally.kind == "number" and _is_identifier(
-            name, filter(self._is_filled, self.table.head.samples[index])
-        ):
+        numbers = filter(self._is_filled, self.table.head.samples[index])
+        if tally.kind == "number" and _is_identifier(name, numbers):
             return "it is an identifier, going by its name and its whole numbers"
+        if tally.kind == "empty" and _IS_ID(name):  # it may be filled further down
+            return "it is an identifier, going by its name"
         if tally.kind == "date" or (tally.kind == "text" and len(tally.levels) > MAX_LEVELS):
             return _why_not_default(tally)
         return None
