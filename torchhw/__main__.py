@@ -29,11 +29,18 @@ def _unwind(number: int, frame: FrameType | None) -> None:
     """Exit by an exception, so that drafts are removed and logs are closed on the way out."""
     while frame:
         if frame.f_globals.get("__name__", "").startswith(_UNSAFE_TO_INTERRUPT):
-            retry = threading.Timer(_RETRY_SECONDS, signal.raise_signal, [number])
-            retry.start()
+            threading.Timer(_RETRY_SECONDS, _signal_thread, [threading.get_ident(), number]).start()
             return
         frame = frame.f_back
     sys.exit(_KILLED_BY + number)
+
+
+def _signal_thread(thread: int, number: int) -> None:
+    """A signal that another thread took would not end this one's wait for input."""
+    if sys.platform == "win32":
+        signal.raise_signal(number)
+    else:
+        signal.pthread_kill(thread, number)
 
 
 if __name__ == "__main__":

@@ -88,7 +88,7 @@ def command_that_runs(statement):
             "import torch, torchhw.cli, torchhw.landscape\n"
             f"def trace(*arguments, **options): {statement}\n"
             "torchhw.landscape.trace = trace\n"
-            "torchhw.cli.main()"
+            "torchhw.cli.run()"
         ),
         "trace",
     )
@@ -163,3 +163,22 @@ main()
     assert (done.returncode, done.stderr) == (143, "")
     assert not list(Path().glob(".*"))
     assert Path("m").read_text() == "earlier"
+
+
+@posix
+def test_a_signal_that_was_put_off_ends_a_wait_for_input():
+    script = """
+import signal, sys
+from torchhw import __main__, cli
+class Interrupter:
+    def find_spec(self, name, *_):
+        signal.raise_signal(signal.SIGTERM)
+def run():
+    sys.meta_path.insert(0, Interrupter())
+    import colorsys
+    sys.stdin.read()
+cli.run = run
+__main__.main()
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as job:
+        assert job.wait(timeout=20) == 143
