@@ -92,3 +92,11 @@ def test_standard_input(monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(b"a\n"))))
     with open_bytes("-") as file:
         assert file.read() == b"a\n"
+
+
+def test_damaged_utf8_with_few_accents_is_not_taken_for_western_text():
+    plain = b"plain English words go here\n" * 500
+    with pytest.raises(InputError, match="line 502:"):
+        read("one café\n".encode() + plain + b"a caf\xc3\n" + plain)
+    western = "»Gruß« für die Tür\n"  # its ß« happens to be a character of UTF-8
+    assert read(western.encode("cp1252") + plain) == western + plain.decode()

@@ -168,9 +168,17 @@ def _encoding_of(block: bytes) -> str:
     except UnicodeDecodeError:
         from charset_normalizer import from_bytes
 
-        if match := from_bytes(block, cp_isolation=_UNNAMED_ENCODINGS).best():
+        match = from_bytes(block, cp_isolation=_UNNAMED_ENCODINGS).best()
+        if match and not (match.encoding == "cp1252" and _is_mostly_utf8(block)):
             return match.encoding
     return "utf_8"
+
+
+def _is_mostly_utf8(block: bytes) -> bool:
+    """Whether most bytes beyond ASCII form UTF-8 characters, as those of Windows-1252 hardly ever do."""
+    readable = block.decode(errors="ignore")
+    readable_bytes, ascii_bytes = len(readable.encode()), len(readable.encode("ascii", "ignore"))
+    return readable_bytes - ascii_bytes > len(block) - readable_bytes
 
 
 def _decoder_for(encoding: str) -> codecs.IncrementalDecoder:
