@@ -178,3 +178,8 @@ def test_a_limited_vocabulary_trains_the_unknown_word_on_the_rest(rare):
     assert model.vocabulary == by_hand.vocabulary
     assert model.score("a b <unk>") == pytest.approx(by_hand.score("a b <unk>"))
     assert ("<unk>" in " ".join(model.sample(50, seed=0))) == (rare == "<unk>")
+
+
+def test_text_may_begin_with_empty_braces():
+    Path("code").write_text("{}\nreturn\n")
+    assert Corpus.read("code").vocabulary.tokens == ("\n", "{}", "return")

@@ -185,3 +185,75 @@ print(model.score("a zebra"), "torch" in sys.modules, "numba" in sys.modules)
 """
     python("-c", script)  # fills the kernel cache
     assert python("-c", script).stdout.split() == [str(model_of(kind).score("a zebra")), "False", "False"]
+
+
+def advanced(model, pieces):
+    state, total = model.start(), 0.0
+    for piece in pieces:
+        state, log_probability = model.advance(state, piece)
+        total += log_probability
+    return total
+
+
+@pytest.mark.parametrize("kind", ["default", "recall", "char"])
+@pytest.mark.parametrize(
+    "pieces", [["a", "\r\n"], ["a", " \n"], ["a", "\nb\n"], [" \n", "a\n", "\n\nb", "\n"]]
+)
+def test_a_line_end_counts_wherever_the_text_is_cut(kind, pieces):
+    model = model_of(kind)
+    assert advanced(model, pieces) == pytest.approx(model.score("".join(pieces)))
+
+
+def test_a_prompt_goes_on_with_its_wrapped_paragraph():
+    model = fit(Corpus.from_text("a b\nc d\n\ne a b c d", paragraphs=True), recall=5)
+    assert model.most_likely("e\n\na b\nc") == model.most_likely("e\n\na b c")
+    assert model.most_likely("a b\nc", 1)[0][0] == "d"
+    assert advanced(model, ["a b\nc", "\n"]) == pytest.approx(model.score("a b c"))
+
+
+@pytest.mark.parametrize(("prefix", "token"), [("Don'", "don't"), ("well-", "well-known"), (",", ",")])
+def test_a_prefix_may_end_in_a_mark(prefix, token):
+    model = fit(Corpus.from_text("Don't, well-known dog", lowercase=True, split_punctuation=True))
+    assert [offered for offered, _ in model.most_likely(prefix=prefix)] == [token]
+
+
+def test_lists_of_tokens_are_put_in_lower_case_too():
+    model = fit(Corpus.from_text("The cat\nthe dog", lowercase=True))
+    assert model.score([["THE", "Cat"]])[0] == pytest.approx(model.score("the cat"))
+    assert Corpus.from_tokens([["THE"]], model.vocabulary).ids[0] == model.vocabulary.ids["the"]
+
+
+@pytest.mark.parametrize("make", [list, np.array, torch.tensor, lambda ids: list(torch.tensor(ids))])
+def test_ids_of_any_type_serve_every_method(make):
+    model, ids = fit(Corpus.from_tokens([[5, 0, 7], [5, 6, 7]])), make([5, 0, 8])
+    expected = pytest.approx(model.score("5 0 8"))
+    assert model.score(ids) == expected
+    assert advanced(model, [*ids, "\n"]) == expected
+    assert model.most_likely(ids) == model.most_likely("5 0 8")
+
+
+def test_the_tokens_of_a_list_keep_their_spaces():
+    model = fit(Corpus.from_tokens([["The", " cat", " sat"], ["emu", " dog"]]))
+    assert advanced(model, ["The", [" emu"], "\n"]) == pytest.approx(model.score([["The", " emu"]])[0])
+    assert model.most_likely(["The", " cat"], 1)[0][0] == " sat"
+
+
+def test_numpys_string_is_one_line():
+    assert model_of("default").score(np.str_("a b")) == pytest.approx(model_of("default").score("a b"))
+
+
+@pytest.mark.parametrize(
+    "text", [{"input_ids": [1]}, [{"input_ids": [1]}], None, 17, torch.tensor(17), [True], torch.ones(2)]
+)
+def test_what_is_not_text_or_ids_is_refused(text):
+    model = model_of("default")
+    for method in (model.score, model.evaluate, partial(model.sample, 1), Corpus.from_text, fit):
+        with pytest.raises(InputError):
+            method(text)
+
+
+@pytest.mark.parametrize("stray", [-1, 3])
+def test_a_corpus_cannot_have_ids_outside_its_vocabulary(stray):
+    corpus = Corpus.from_text("a b")
+    with pytest.raises(InputError, match="0 to 2"):
+        Corpus(np.array([1, stray, 0], np.int32), corpus.vocabulary, corpus.line_numbers)

@@ -85,6 +85,8 @@ def fit(
         >>> round(model.evaluate("the dog sat on the mat").perplexity, 1)
         1.7
     """
+    if not isinstance(corpus, Corpus):
+        raise InputError(f"fit takes a Corpus, from Corpus.read or .from_text; got {type(corpus).__name__}")
     features = features or ("outer" if dense else "all")
     recipe = Recipe(features, context, prune, steps, lr, penalty, device, backend, Ranks.of(distributed))
     recipe.check(dense, recall)

@@ -1,7 +1,8 @@
 """A dense or sparse model with its vocabulary: one path for scoring, sampling, saving and loading."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -83,11 +84,14 @@ class LanguageModel(Scorer, ShownAsTable):
         """How many weights the model has, apart from those that spell unknown words."""
         return self._trained.weight_count
 
-    def most_likely(self, prompt: str = "", k: int = 10, prefix: str = "") -> list[tuple[str, float]]:
+    def most_likely(
+        self, prompt: str | Sequence[Any] = "", k: int = 10, prefix: str = ""
+    ) -> list[tuple[str, float]]:
         """Suggest the next token. `<unk>` is never among the suggestions.
 
         Args:
-            prompt: The line so far. Under recall it may have the document's earlier lines too.
+            prompt: The line so far, as text or a list of tokens or ids. Under recall, text may have the
+                document's earlier lines too.
             k: How many tokens to give.
             prefix: What has been typed of the next token. Only tokens that begin so are given.
 
@@ -101,7 +105,7 @@ class LanguageModel(Scorer, ShownAsTable):
             ['cat', 'cow']
         """
         require_count("k", k)
-        vocabulary, prefix = self.vocabulary, self.vocabulary.tidy(prefix)
+        vocabulary, prefix = self.vocabulary, self.vocabulary._respelt(prefix)
         recent, new_tokens = open_ids_of(self._state_after(prompt), len(vocabulary))
         logits = self._trained.predictor.logits(recent[None], len(new_tokens))[0].astype(np.float64)
         probabilities = np.exp(logits - logits.max())
@@ -179,6 +183,8 @@ class LanguageModel(Scorer, ShownAsTable):
         require_non_negative("temperature", temperature)
         if top_k is not None:
             require_count("top_k", top_k)
+        if not isinstance(prompt, str):
+            raise InputError(f"the prompt must be text, with spaces between ids; got {type(prompt).__name__}")
         from torchhw.lm.sampling import Sampler
 
         state, vocabulary = self._state_after(prompt), self.vocabulary
@@ -186,15 +192,13 @@ class LanguageModel(Scorer, ShownAsTable):
         start = vocabulary.split(unify_line_ends(prompt).rpartition("\n")[2])
         return [vocabulary.join(start + line) for line in sampler.continuations(state, n, max_tokens)]
 
-    def _state_after(self, prompt: str) -> Recent:
-        if not self.recall and ("\n" in prompt or "\r" in prompt):
+    def _state_after(self, prompt: str | Sequence[Any]) -> Recent:
+        has_line_end = isinstance(prompt, str) and ("\n" in prompt or "\r" in prompt)
+        if has_line_end and not self.recall:
             raise InputError("a prompt must be one line, unless the model has recall")
         trained = self._trained
         trained.follow_module(thoroughly=False)
-        state = first_state(trained)
-        for token in tokens_of(trained, prompt):
-            state = state_after(trained, state, token)
-        return state
+        return state_after(trained, first_state(trained), tokens_of(trained, prompt))
 
     def save(self, path: PathLike) -> None:
         """Write the model to one safetensors file, or as ARPA, whole or not at all.

@@ -25,8 +25,7 @@ class Sampler:
         """`count` runs of tokens that follow a decoder's state, each up to the end of its line."""
         model = self.model
         start, new_tokens = open_ids_of(state, len(model.vocabulary))
-        tokens = (*model.vocabulary.tokens, *new_tokens)
-        memory = max(model.context, model.recall.length if model.recall else 0)
+        tokens, memory = (*model.vocabulary.tokens, *new_tokens), model.memory
         lines: list[list[str]] = [[] for _ in range(count)]
         at_once = max(1, _LOGITS_PER_DRAW // max(len(tokens), memory))
         for first in range(0, count, at_once):

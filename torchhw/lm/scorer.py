@@ -21,6 +21,8 @@ _MOST_IN_ONE_CALL = 20_000  # characters; a longer text is shared among threads
 
 
 class Scorer:
+    """The base of `LanguageModel`, which sets these."""
+
     _trained: Trained
     vocabulary: Vocabulary
 
@@ -55,8 +57,6 @@ class Scorer:
             is_tidy = text.isascii() and vocabulary._leaves_ascii_alone
             content = (text + "\n").encode() if is_tidy else encoded(vocabulary.tidy(text) + "\n")
             return in_one_call(content, len(content))
-        if isinstance(text, bytes):
-            raise InputError("score takes text, not bytes; decode them first")
         if is_one_line(text):
             return float(self._score_each([text])[0])
         return self._score_each(list(text))
@@ -69,7 +69,7 @@ class Scorer:
         return np.add.reduceat(score_corpus(self._trained, corpus).log_probabilities, corpus.document_starts)
 
     def token_scores(self, text: str | Sequence[Any]) -> list[TokenScore]:
-        """The score of each token, and of each line's end. They add up to `score(text)`.
+        """The score of each token, and of each line's end. They add up to `score([text])`.
 
         Args:
             text: One document: a string, or a line as a list of tokens or ids.
@@ -95,13 +95,13 @@ class Scorer:
         """
         return first_state(self._trained)
 
-    def advance(self, state: Any, token: str | int) -> tuple[Hashable, float]:
+    def advance(self, state: Any, token: str | int | Sequence[Any]) -> tuple[Hashable, float]:
         """Score one more token, as a decoder does.
 
         Args:
             state: What `start` or `advance` returned. It is not changed, so it can be advanced again.
-            token: The next token, or "\\n" to end the line. Text that the model splits in several, as it may
-                "end." or "two words", takes a step for each.
+            token: The next token or id, or "\\n" to end the line. Text that the model splits in several, as
+                it may "end." or "two words", takes a step for each. The tokens of a list are never split.
 
         Returns:
             The new state, and the token's natural log probability.
@@ -119,13 +119,13 @@ class Scorer:
         trained, total = self._trained, 0.0
         if trained.live_module is not None:
             trained.follow_module(thoroughly=False)
-        known = self.vocabulary.ids.get(token)  # type: ignore[arg-type]
+        known = self.vocabulary.ids.get(token) if isinstance(token, str) else None
         if known and not trained.recall:  # the usual case, in short: a known word within a line
             ids = (*state, known)
             return ids[1:], trained.predictor.score_last(ids)
-        for each in tokens_of(trained, token) if known is None else [str(token)]:
+        for each in tokens_of(trained, token, state) if known is None else [str(token)]:
             total += score_token(trained, state, each)
-            state = state_after(trained, state, each)
+            state = state_after(trained, state, [each])
         return state, total
 
     def evaluate(self, text: str | Corpus) -> Evaluation:
@@ -146,7 +146,7 @@ class Scorer:
             >>> model.evaluate("a b").perplexity < model.evaluate("b a").perplexity
             True
         """
-        corpus = Corpus.from_text(text, vocabulary=self.vocabulary) if isinstance(text, str) else text
+        corpus = text if isinstance(text, Corpus) else Corpus.from_text(text, vocabulary=self.vocabulary)
         if corpus.vocabulary != self.vocabulary:
             raise InputError("the corpus has another vocabulary; read it with vocabulary=model.vocabulary")
         self._trained.follow_module()

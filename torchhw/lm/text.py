@@ -49,6 +49,9 @@ class Corpus:
     open_ids: np.ndarray = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
+        # Kernels check no bounds. A negative id is a huge one without its sign.
+        if self.ids.view(f"u{self.ids.itemsize}").max(initial=0) >= len(self.vocabulary):
+            raise InputError(f"a corpus's ids must be its vocabulary's, 0 to {len(self.vocabulary) - 1}")
         if not self.new_tokens:
             object.__setattr__(self, "open_ids", self.ids)
 
@@ -84,6 +87,8 @@ class Corpus:
             >>> len(Corpus.from_text("to be")), len(Corpus.from_text("to be", "char"))
             (3, 6)
         """
+        if not isinstance(text, str):
+            raise InputError(f"the text must be one string, with line ends; got {type(text).__name__}")
         start = _starting_vocabulary(vocabulary, unit, lowercase, split_punctuation, paragraphs)
         return _corpus(number_passages([passage_of([text])], start), start, "the text")
 
@@ -107,7 +112,8 @@ class Corpus:
             ('\\n', 'New York', 'is', '464', '3290')
         """
         start = vocabulary or Vocabulary((BOUNDARY,))
-        return _corpus(number_passages([passage_of_tokens(lines, False)], start, True), start, "the text")
+        passage = passage_of_tokens(lines, start, separate_documents=False)
+        return _corpus(number_passages([passage], start, given=True), start, "the text")
 
     @classmethod
     def read(

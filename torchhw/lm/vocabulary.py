@@ -90,13 +90,18 @@ class Vocabulary:
             ["don't", ',', 'al', '!']
         """
         text = unify_line_ends(text).removeprefix(_BYTE_ORDER_MARK).replace("\n" + _BYTE_ORDER_MARK, "\n")
+        text = self._respelt(text)
+        if self.split_punctuation:
+            text = with_punctuation_apart(text)
+        return with_paragraphs_joined(text) if self.paragraphs else text
+
+    def _respelt(self, text: str) -> str:
+        """The part of `tidy` that changes letters, and moves no token's edge."""
         if self.lowercase:
             text = text.lower()
         if self.unit == "word":  # by line, as one loose accent makes the whole of a string slow
             text = "\n".join([unicodedata.normalize("NFC", line) for line in text.split("\n")])
-        if self.split_punctuation:
-            text = with_punctuation_apart(text)
-        return with_paragraphs_joined(text) if self.paragraphs else text
+        return text
 
     @cached_property
     def _leaves_ascii_alone(self) -> bool:

@@ -1,7 +1,6 @@
 """Passages and lists of tokens as ids, with the lines and documents that they came from."""
 
-from collections.abc import Iterable, Sequence
-from numbers import Integral
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,23 +45,37 @@ def number_passages(passages: Iterable[Passage], vocabulary: Vocabulary, given: 
     return Numbered(ids, splitter.new_tokens(), line_numbers, starts, encoding)
 
 
-def passage_of_tokens(lines: Iterable[Sequence[Any]], separate_documents: bool) -> Passage:
-    """Lines that are split already. A tokenizer's id becomes the token that spells its number."""
-    texts = [_joined(line, number) for number, line in enumerate(lines, 1)]
+def passage_of_tokens(
+    lines: Iterable[Sequence[Any]], vocabulary: Vocabulary, separate_documents: bool
+) -> Passage:
+    """Lines that are split already."""
+    between = bytes([TOKEN_END])
+    texts = [
+        between.join(map(encoded, given_tokens(line, vocabulary, f"line {number}")))
+        for number, line in enumerate(lines, 1)
+    ]
     starts = np.arange(len(texts) if separate_documents else 1)
     return Passage(b"\n".join([*texts, b""]), np.arange(1, len(texts) + 1), starts)
 
 
-def _joined(line: Any, number: int) -> bytes:
-    if isinstance(line, (str, bytes)) or not isinstance(line, Iterable):
-        raise InputError(f"line {number} must be a list of tokens; got {type(line).__name__}")
-    tokens = [spelling_of(token) for token in (line.tolist() if hasattr(line, "tolist") else line)]
-    return bytes([TOKEN_END]).join(map(encoded, tokens))
+def given_tokens(line: Any, vocabulary: Vocabulary, name: str) -> list[str]:
+    """A list, array or tensor of tokens as strings. An id becomes the token that spells its number."""
+    items = line.tolist() if hasattr(line, "tolist") else line
+    if isinstance(items, (str, bytes, Mapping)) or not isinstance(items, Iterable):
+        raise InputError(f"{name} must be a list of tokens; got {type(line).__name__}")
+    tokens = [_spelling_of(token) for token in items]
+    return [token.lower() for token in tokens] if vocabulary.lowercase else tokens
 
 
-def spelling_of(token: Any) -> str:
-    if isinstance(token, str) and token and "\n" not in token and "\r" not in token:
-        return token
-    if isinstance(token, (int, Integral)):
-        return str(token)
+def is_single(item: Any) -> bool:
+    """Whether this is one number, be it Python's, numpy's or a tensor's."""
+    return isinstance(item, int) or (getattr(item, "ndim", None) == 0 and not isinstance(item, str))
+
+
+def _spelling_of(token: Any) -> str:
+    value = token.tolist() if hasattr(token, "tolist") else token
+    if isinstance(value, str) and value and "\n" not in value and "\r" not in value:
+        return value
+    if isinstance(value, int) and not isinstance(value, bool):
+        return str(int(value))
     raise InputError(f"a token must be an id, or text without a line end; got {token!r}")

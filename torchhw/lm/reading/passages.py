@@ -70,7 +70,8 @@ def read_passages(
 def _is_json_lines(name: str, block: bytes) -> bool:
     suffixes = {suffix.lower() for suffix in Path(name).suffixes}
     first_line = block.lstrip().partition(b"\n")[0]
-    if suffixes & _JSON_SUFFIXES or (first_line.startswith(b"{") and isinstance(_parsed(first_line), dict)):
+    starts_with_record = first_line.startswith(b"{") and bool(_parsed(first_line))  # {} has no field to read
+    if suffixes & _JSON_SUFFIXES or starts_with_record:
         return True
     if ".json" in suffixes and first_line.startswith((b"[", b"{")):
         raise InputError(f"{name} is JSON, but not JSON Lines; write one object on each line")

@@ -23,9 +23,8 @@ _MOST_EVENTS = 30_000  # of those, to fit on
 _STEPS, _LR, _DECAY, _BETAS = 40, 0.4, 0.06, (0.7, 0.9)
 _PRECISION = 2.0  # of the Gaussian prior on each weight
 _EPS_IN_EVENTS = 3.0  # so that weights which few events bear on move slowly
-_UNKNOWN_START = (
-    -5.0
-)  # the prior's mean for an unknown word: each has a small part of all unknown words' mass
+# The prior's mean for an unknown word: each has a small part of all unknown words' mass.
+_UNKNOWN_START = -5.0
 
 
 def fit_recall(

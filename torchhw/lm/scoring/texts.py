@@ -1,15 +1,14 @@
 """Scoring text of any length: a predictor's scores of ids, and the spellings of unknown words."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from torchhw.errors import InputError
 from torchhw.lm.evaluation import ScoredText
-from torchhw.lm.reading.numbering import number_passages, passage_of_tokens
+from torchhw.lm.reading.numbering import is_single, number_passages, passage_of_tokens
 from torchhw.lm.reading.passages import Passage, passage_of
 from torchhw.lm.scoring.trained import Trained
 from torchhw.lm.text import Corpus, corpus_of
@@ -61,11 +60,14 @@ def score_passages(model: Trained, passages: Iterable[Passage]) -> Iterator[Scor
 
 def is_one_line(text: Any) -> bool:
     """A string is one text, and so is a row of a tokenizer's ids."""
-    if hasattr(text, "tolist"):  # an array or a tensor
-        text = text[:1].tolist()
-    return isinstance(text, str) or (
-        isinstance(text, Sequence) and len(text) > 0 and isinstance(text[0], Integral)
-    )
+    if isinstance(text, str):
+        return True
+    if isinstance(text, (bytes, Mapping)) or is_single(text) or not isinstance(text, Iterable):
+        raise InputError(
+            f"score takes a string, a list of ids, or a list of lines; got {type(text).__name__}"
+        )
+    items = text[:1].tolist() if hasattr(text, "tolist") else text  # type: ignore[index]
+    return isinstance(items, Sequence) and len(items) > 0 and is_single(items[0])
 
 
 def documents_of(model: Trained, texts: list[Any]) -> Corpus:
@@ -73,7 +75,9 @@ def documents_of(model: Trained, texts: list[Any]) -> Corpus:
     given = not isinstance(texts[0], str)
     if not given and (others := [text for text in texts if not isinstance(text, str)]):
         raise InputError(f"the lines must all be strings, or all be lists of tokens; one is {others[0]!r}")
-    passage = passage_of_tokens(texts, True) if given else passage_of(texts)
+    passage = (
+        passage_of_tokens(texts, model.vocabulary, separate_documents=True) if given else passage_of(texts)
+    )
     text = number_passages([passage], model.vocabulary, given)
     starts = text.document_starts
     is_blank = np.diff(starts, append=len(text.ids)) == 0

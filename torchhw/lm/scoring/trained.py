@@ -102,6 +102,11 @@ class Trained:
         )
 
     @property
+    def memory(self) -> int:
+        """How many of the last tokens bear on the next."""
+        return max(self.context, self.recall.length if self.recall else 0)
+
+    @property
     def weight_count(self) -> int:
         if self.tables is None:
             return sum(parameter.numel() for parameter in self.module.parameters())
