@@ -63,7 +63,7 @@ def given_tokens(line: Any, vocabulary: Vocabulary, name: str) -> list[str]:
     items = line.tolist() if hasattr(line, "tolist") else line
     if isinstance(items, (str, bytes, Mapping)) or not isinstance(items, Iterable):
         raise InputError(f"{name} must be a list of tokens; got {type(line).__name__}")
-    tokens = [_spelling_of(token) for token in items]
+    tokens = [str(token) if type(token) is int else _spelling_of(token) for token in items]  # ids, quickly
     return [token.lower() for token in tokens] if vocabulary.lowercase else tokens
 
 
