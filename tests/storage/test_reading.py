@@ -92,6 +92,9 @@ def test_standard_input(monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(b"a\n"))))
     with open_bytes("-") as file:
         assert file.read() == b"a\n"
+    monkeypatch.setattr("sys.stdin", None)
+    with pytest.raises(InputError, match="closed"), open_bytes("-"):
+        pass
 
 
 def test_damaged_utf8_with_few_accents_is_not_taken_for_western_text():

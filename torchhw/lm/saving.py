@@ -71,7 +71,8 @@ def load_model(path: PathLike) -> tuple[Trained, bool, float | None]:
         spelling = _spelling_in(arrays) if version > 1 else None
         recall = _recall_in(arrays, settings["recall"], vocabulary) if settings.get("recall") else None
         trained = Trained(vocabulary, source, features, recall, spelling)
-        return trained, settings["added_unknown"], settings["training_loss"]
+        loss = settings["training_loss"]
+        return trained, bool(settings["added_unknown"]), None if loss is None else float(loss)
 
 
 def _tokens_in(array: np.ndarray) -> tuple[str, ...]:

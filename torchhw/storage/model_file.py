@@ -41,6 +41,8 @@ def write_model(
 def open_model(path: PathLike, kind: str) -> Iterator[Stored]:
     """Yield what a file holds. What the block finds missing or misshapen counts as damage."""
     with Path(path).open("rb") as file:
+        if not file.seekable():
+            raise InputError(f"{path} is a pipe; a model must be a file, since it is mapped")
         try:
             with safe_open(path, "numpy") as checked:  # its header must describe the file exactly
                 metadata = checked.metadata() or {}

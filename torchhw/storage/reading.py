@@ -64,6 +64,8 @@ def _files_in(folder: Path) -> list[Path]:
 @contextmanager
 def open_bytes(path: PathLike) -> Iterator[BufferedReader]:
     """A file's content, decompressed. The path "-" is standard input."""
+    if is_standard_input(path) and sys.stdin is None:
+        raise InputError("standard input is closed")
     with ExitStack() as stack:
         file: Any = (
             sys.stdin.buffer if is_standard_input(path) else stack.enter_context(Path(path).open("rb"))
