@@ -1,7 +1,6 @@
 import math
 from pathlib import Path
 
-import kenlm
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,6 +10,7 @@ from torchhw import InputError
 from torchhw.lm import Corpus, LanguageModel, fit
 from torchhw.lm.sources import help_topics
 
+kenlm = pytest.importorskip("kenlm")
 texts = st.lists(
     st.lists(st.sampled_from(["a", "b", "é", "<unk>"]), min_size=1, max_size=9), min_size=1, max_size=9
 )

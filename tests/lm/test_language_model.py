@@ -74,6 +74,13 @@ def test_a_saved_model_scores_the_same(model):
     assert loaded.sample(5, seed=0) == model.sample(5, seed=0)
 
 
+def test_a_small_model_outlives_its_file_being_written_over(model):
+    model.save("m")
+    loaded = LanguageModel.load("m")
+    Path("m").write_bytes(bytes(Path("m").stat().st_size))
+    assert loaded.score("a b z") == model.score("a b z")
+
+
 def test_bad_model_files():
     fit(Corpus.from_text("a b\na c"), recall=3).save("m")
     arrays, metadata = load_file("m"), safe_open("m", "numpy").metadata()

@@ -16,6 +16,7 @@ from torchhw.errors import InputError
 from torchhw.storage.files import PathLike, replacing
 
 VERSIONS = {"lm": 2, "regression": 2}  # what is written; every earlier version is read too
+_LEAST_MAPPED_BYTES = 2**23  # a smaller file is read in no time, and its model is then safe from edits to it
 _LENGTH_BYTES = 8  # a file starts with its header's length
 _DTYPES = {"F": "<f", "I": "<i", "U": "<u"}  # safetensors writes F32 for numpy's f4
 
@@ -23,7 +24,7 @@ _DTYPES = {"F": "<f", "I": "<i", "U": "<u"}  # safetensors writes F32 for numpy'
 class Stored(NamedTuple):
     version: int
     settings: dict[str, Any]
-    arrays: dict[str, np.ndarray]  # mapped: a page is read on first use, and a write stays in memory
+    arrays: dict[str, np.ndarray]  # a write to one stays in memory
 
 
 def write_model(
@@ -42,7 +43,7 @@ def open_model(path: PathLike, kind: str) -> Iterator[Stored]:
     """Yield what a file holds. What the block finds missing or misshapen counts as damage."""
     with Path(path).open("rb") as file:
         if not file.seekable():
-            raise InputError(f"{path} is a pipe; a model must be a file, since it is mapped")
+            raise InputError(f"{path} is a pipe; a model must be a file")
         try:
             with safe_open(path, "numpy") as checked:  # its header must describe the file exactly
                 metadata = checked.metadata() or {}
@@ -56,15 +57,16 @@ def open_model(path: PathLike, kind: str) -> Iterator[Stored]:
             raise InputError(
                 f"{path} has format version {version}, newer than this torchhw's {newest}; upgrade torchhw"
             )
-        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        is_small = Path(path).stat().st_size < _LEAST_MAPPED_BYTES
+        content = bytearray(file.read()) if is_small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     try:
         yield Stored(int(metadata["version"]), json.loads(metadata["settings"]), _arrays_in(content))
     except (LookupError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{path} is damaged: {error}") from error
 
 
-def _arrays_in(content: mmap.mmap) -> dict[str, np.ndarray]:
-    """Views of a mapped file, which the safetensors package would copy."""
+def _arrays_in(content: bytearray | mmap.mmap) -> dict[str, np.ndarray]:
+    """Views of a file's content, which the safetensors package would copy."""
     data_start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
     header = json.loads(content[_LENGTH_BYTES:data_start])
     del header["__metadata__"]
