@@ -4,8 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 from torch.testing import assert_close
 
+from torchhw import InputError
 from torchhw.lm import LanguageModel
 from torchhw.optim import OPTIMIZERS
 from torchhw.regression import Regressor
@@ -34,6 +37,16 @@ def test_version_2_language_models(kind, as_released):
     """Both lower the case and split off punctuation. The sparse one is pruned, and has recall."""
     model = LanguageModel.load(STORED / f"{kind}-2.safetensors")
     assert model.score("A Zoë, c\nzoë café") == pytest.approx(as_released)
+
+
+def test_a_version_1_tree_whose_levels_disagree_is_refused():
+    """Its totals are worked out on loading, by kernels that would read outside their arrays."""
+    path = STORED / "sparse-1.safetensors"
+    arrays = load_file(path)
+    arrays["outcomes"][-1] = 4  # <unk>, which no shorter context has
+    save_file(arrays, "damaged", safe_open(path, "numpy").metadata())
+    with pytest.raises(InputError, match=r"damaged.*shorter context"):
+        LanguageModel.load("damaged")
 
 
 def test_version_1_regression():

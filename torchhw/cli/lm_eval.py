@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from torchhw.cli.lm_texts import Field, Texts, encoding_notes, text_files
+from torchhw.cli.lm_texts import Field, Texts, text_files
 from torchhw.cli.options import Encoding, Json, Model
-from torchhw.cli.output import as_json_text, printable
+from torchhw.cli.output import as_json_text, encoding_note, printable
 
 if TYPE_CHECKING:
     from torchhw.lm import ScoredText
@@ -53,7 +53,7 @@ def evaluate(
         print(f"], {totals.removeprefix('{')}" if printer.has_begun else totals, flush=True)
         return
     lines = [
-        *encoding_notes(files, printer.encoding),
+        *encoding_note(files, printer.encoding),
         f"{scores.events:,} events, {scores.unknown:,} of them unknown words",
         f"Loss {scores.loss:.4f}, perplexity {perplexities_of(scores)}, "
         f"{scores.bits_per_byte:.4f} bits per byte",

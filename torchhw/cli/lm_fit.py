@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
-from torchhw.cli.lm_texts import Field, Texts, Unit, encoding_notes, text_files, unit_hints
+from torchhw.cli.lm_texts import Field, Texts, Unit, text_files, unit_hints
 from torchhw.cli.options import RUNS, Device, Encoding, Json, Logdir, Lr, Seed, lower
-from torchhw.cli.output import curves_note, show, written_note
+from torchhw.cli.output import curves_note, encoding_note, show, written_note
 from torchhw.cli.watching import check_outputs, new_run, watching
 from torchhw.runtime.imports import importing_meanwhile
 from torchhw.runtime.ranks import Ranks, torchrun_group
@@ -98,7 +98,7 @@ def fit(
         "logdir": folder,
     }
     lines = [
-        *encoding_notes(files, corpus.encoding),
+        *encoding_note(files, corpus.encoding),
         *unit_hints(corpus),
         f"{len(corpus):,} events, {len(model.vocabulary):,} tokens, {model.weight_count:,} weights",
         f"Training loss {model.training_loss:.4f}",

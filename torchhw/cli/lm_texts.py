@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from torchhw.cli.options import lower
+from torchhw.cli.output import encoding_note
 from torchhw.errors import InputError
 from torchhw.runtime.ranks import Ranks
 
@@ -37,13 +38,8 @@ def text_files(texts: list[Path]) -> list[Path]:
     return files
 
 
-def encoding_notes(files: list[Path], encoding: str) -> list[str]:
-    which = files[0] if len(files) == 1 else "some files"
-    return [] if encoding == "utf_8" else [f"Read {which} as {encoding}; --encoding names another."]
-
-
 def reading_notes(files: list[Path], corpus: "Corpus") -> list[str]:
-    return encoding_notes(files, corpus.encoding) + unit_hints(corpus)
+    return encoding_note(files, corpus.encoding) + unit_hints(corpus)
 
 
 def unit_hints(corpus: "Corpus") -> list[str]:

@@ -3,7 +3,7 @@
 import json
 import math
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +39,9 @@ def _strict(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
-def encoding_note(path: Path, encoding: str) -> list[str]:
-    return [] if encoding == "utf_8" else [f"Read {path} as {encoding}; --encoding names another."]
+def encoding_note(files: Sequence[object], encoding: str) -> list[str]:
+    which = files[0] if len(files) == 1 else "some files"
+    return [] if encoding == "utf_8" else [f"Read {which} as {encoding}; --encoding names another."]
 
 
 def curves_note(folder: Path | None) -> list[str]:

@@ -139,7 +139,7 @@ def fit(
         show(True, fit_json(fitted) | {"encoding": data.encoding, "logdir": folder}, [])
     else:
         notes = [*written_note(out, plot), *curves_note(folder)]
-        show(False, {}, [*encoding_note(paths[0], data.encoding), *fit_lines(fitted), *notes])
+        show(False, {}, [*encoding_note(paths, data.encoding), *fit_lines(fitted), *notes])
 
 
 @app.command(epilog="Example: torchhw regress predict cars.safetensors new-cars.csv --out predictions.csv")

@@ -35,7 +35,7 @@ def emit_predictions(
             _print_json(account_json(batch.account), lists, kept)
             return
     sys.stdout.flush()
-    for note in [*encoding_note(Path(data.files[0]), data.encoding), *account_lines(batch.account)]:
+    for note in [*encoding_note(data.files, data.encoding), *account_lines(batch.account)]:
         typer.echo(printable(note), err=True)
     if out:
         show(False, {}, written_note(out))

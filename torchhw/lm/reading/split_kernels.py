@@ -7,6 +7,7 @@ from torchhw.lm.reading.token_table import (
     CARRIAGE_RETURN,
     CHARACTERS,
     GIVEN,
+    HASH_MULTIPLIER,
     LINE_FEED,
     TOKEN_END,
     WORDS,
@@ -19,7 +20,6 @@ from torchhw.runtime.jit import helper
 _SPACE, _FIRST_LEAD_BYTE = 0x20, 0xC2  # no byte between these two begins whitespace
 _LAST_SPACE = 0x3000
 _IS_SPACE = np.array([chr(code).isspace() for code in range(_LAST_SPACE + 1)])  # where `str.split` splits
-_MIXER = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio
 
 
 @helper
@@ -80,7 +80,7 @@ def slot_of(table: TokenTable, text: np.ndarray, start: int, stop: int) -> np.ui
     pool, starts, slots = table
     code, mask = np.uint64(0), np.uint64(len(slots) - 1)
     for position in range(start, stop):
-        code = (code ^ np.uint64(byte_at(text, position))) * _MIXER
+        code = (code ^ np.uint64(byte_at(text, position))) * HASH_MULTIPLIER
     slot = (code >> np.uint64(32)) & mask
     while slots[slot] != ABSENT:
         token = np.uint32(slots[slot])

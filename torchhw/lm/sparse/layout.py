@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchhw.lm.blocks import Block
+from torchhw.lm.reading.token_table import HASH_MULTIPLIER
 from torchhw.lm.sparse.counting import Tally, build_trie
 from torchhw.lm.sparse.links import Links, cross_terms, link
 from torchhw.lm.sparse.trie import Index, Trie
@@ -18,7 +19,6 @@ from torchhw.runtime.ranks import ALONE, Ranks
 # Natural text has about 5 cross terms an event.
 _MOST_TERMS_PER_EVENT, _TERMS_ALWAYS_ALLOWED = 32, 2**22
 _EVENTS_IN_SAMPLE = 8192  # about; their pairs give the estimate of the cross terms
-_MIXER = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio
 
 
 class CountedTrie(NamedTuple):
@@ -53,7 +53,7 @@ def _least_skip_count(text: CountedTrie, ranks: Ranks) -> int:
     # A pair is in the sample by its two tokens alone, so that the ranks' samples make up one process's.
     pairs, one_in = trie.children(trie.last_nodes), 1 + tally.events // _EVENTS_IN_SAMPLE
     names = links.node_parents[pairs].astype(np.uint64) << np.uint64(32) | trie.tokens[pairs]
-    sample = pairs.start + np.flatnonzero((names * _MIXER >> np.uint64(32)) % np.uint64(one_in) == 0)
+    sample = pairs.start + np.flatnonzero((names * HASH_MULTIPLIER >> np.uint64(32)) % np.uint64(one_in) == 0)
     counts = np.concatenate(ranks.gather(tally.entries[cross_terms(trie, links, sample).right]))
     allowed = max(_MOST_TERMS_PER_EVENT * tally.events, _TERMS_ALWAYS_ALLOWED) / one_in
     return next(1 << power for power in count() if np.count_nonzero(counts >= 1 << power) <= allowed)

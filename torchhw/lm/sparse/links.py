@@ -1,13 +1,15 @@
 """The ways back up the tree of contexts. They follow from the tree, so a model file does not store them."""
 
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from torchhw.errors import InputError
 from torchhw.lm.sparse.search import first_pair, skip_node, vocab_size
 from torchhw.lm.sparse.sorted_rows import NOT_FOUND, Overlap, find, overlap
-from torchhw.lm.sparse.trie import FIRST_SKIP_NODE, ROOT, Index, Trie
+from torchhw.lm.sparse.trie import FIRST_SKIP_NODE, LAST_LEVEL, ROOT, Index, Trie
 from torchhw.runtime.jit import kernel
 from torchhw.runtime.threads import over_ranges
 
@@ -35,7 +37,17 @@ def link(trie: Trie) -> Links:
 
     for nodes in [trie.skip_nodes, *trie.levels()]:
         over_ranges(partial(work, nodes), nodes.stop - nodes.start, NODES_PER_THREAD)
+    _check_parents(trie, links)
     return links
+
+
+def _check_parents(trie: Trie, links: Links) -> None:
+    """Kernels take an entry's parent to be in the level above or, under "outer", in the root."""
+    levels = list(map(trie.entries, trie.levels()))
+    is_outer = len(levels) == 2 and levels[LAST_LEVEL].start == levels[LAST_LEVEL].stop
+    for above, entries in pairwise(levels):
+        if not is_outer and links.parents[entries].min(initial=above.start) < above.start:
+            raise InputError("a context of the model has an outcome that its shorter context lacks")
 
 
 @kernel

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchhw.lm.reading.token_table import HASH_MULTIPLIER
 from torchhw.lm.text import Corpus, line_ends, some_lines
 from torchhw.runtime.jit import kernel
 
 _FEWEST_DISTINCT_LINES = 100  # fewer may be all that the source ever says
-_MIXER = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio
 
 
 class Repeats(NamedTuple):
@@ -37,8 +37,8 @@ def find_repeats(corpus: Corpus) -> Repeats:
 def _line_hashes(ids: np.ndarray, ends: np.ndarray) -> np.ndarray:
     hashes, start = np.empty(len(ends), np.uint64), 0
     for line in range(len(ends)):
-        code = _MIXER
+        code = HASH_MULTIPLIER
         for event in range(start, ends[line]):
-            code = (code ^ (code >> np.uint64(32)) ^ np.uint64(ids[event])) * _MIXER
+            code = (code ^ (code >> np.uint64(32)) ^ np.uint64(ids[event])) * HASH_MULTIPLIER
         hashes[line], start = code, ends[line]
     return hashes
