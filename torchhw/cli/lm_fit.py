@@ -87,6 +87,7 @@ def fit(
     from torchhw.lm.text import in_vocabulary
 
     scores = model.evaluate(in_vocabulary(held_out, model.vocabulary)) if held_out else None
+    hints = unit_hints(corpus)
     result = {
         "events": len(corpus),
         "vocabulary": len(model.vocabulary),
@@ -94,12 +95,12 @@ def fit(
         "loss": model.training_loss,
         "valid_perplexity": scores.perplexity if scores else None,
         "encoding": corpus.encoding,
-        "hints": unit_hints(corpus),
+        "hints": hints,
         "logdir": folder,
     }
     lines = [
         *encoding_note(files, corpus.encoding),
-        *unit_hints(corpus),
+        *hints,
         f"{len(corpus):,} events, {len(model.vocabulary):,} tokens, {model.weight_count:,} weights",
         f"Training loss {model.training_loss:.4f}",
     ]

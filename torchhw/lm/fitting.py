@@ -113,11 +113,8 @@ def fit(
 
 
 def _held_out(corpus: Corpus, spelling: Spelling) -> HeldOut:
-    size = len(corpus.vocabulary)
-    spellings = Speller.of(*spelling, corpus.vocabulary.unit).log_probabilities(corpus.new_tokens)
-    return HeldOut(
-        corpus, -float(spellings[corpus.open_ids[corpus.open_ids >= size] - size].sum()) / len(corpus)
-    )
+    _, spellings = Speller.of(*spelling, corpus.vocabulary.unit).of_events(corpus)
+    return HeldOut(corpus, -float(spellings.sum()) / len(corpus))
 
 
 def _fit_recall(corpus: Corpus, length: int, recipe: Recipe, callback: Callback) -> Recall:

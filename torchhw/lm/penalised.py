@@ -78,13 +78,19 @@ def fit_dense(
         assert valid
         return valid.spelling_loss - float(candidate.log_probabilities(valid.corpus).mean())
 
+    own_term = model.objective(corpus, recipe.ranks)
+
+    def own_term_of(result: LinearLM) -> Tensor:
+        model.load_state_dict(result.state_dict())  # so that the text is not counted again
+        return own_term()
+
     job = _Job(
         optimizer=Adam(groups, **_adam_settings(recipe, _DENSE, len(corpus))),
-        own_term=model.objective(corpus, recipe.ranks),
+        own_term=own_term,
         pace=_DENSE,
         default_steps=_MOST_STEPS,
         calibrated_copy=calibrated_copy,
-        own_term_of=lambda result: result.objective(corpus, recipe.ranks)(),
+        own_term_of=own_term_of,
         validation_loss=validation_loss if valid else None,
         sharded=False,
     )

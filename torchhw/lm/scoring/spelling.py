@@ -13,6 +13,7 @@ import numpy as np
 from torchhw.errors import InputError
 from torchhw.lm.reading.token_table import TokenTable, encoded
 from torchhw.lm.scoring.tables import Tables
+from torchhw.lm.text import Corpus
 from torchhw.lm.vocabulary import Vocabulary
 from torchhw.runtime.native import MOST_BOUND_BYTES, Native
 
@@ -38,3 +39,9 @@ class Speller(NamedTuple):
                 raise InputError("the unknown words have over 2 GB; score the text with evaluate_files")
             spell_words.bind(self, scores)(text, len(text))
         return scores
+
+    def of_events(self, corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
+        """The events whose words are outside the vocabulary, and the log probability of each spelling."""
+        size = len(corpus.vocabulary)
+        events = np.flatnonzero(corpus.open_ids >= size)
+        return events, self.log_probabilities(corpus.new_tokens)[corpus.open_ids[events] - size]

@@ -25,8 +25,8 @@ def score_corpus(model: Trained, corpus: Corpus, earlier: Recent = ()) -> Scored
     scores, recalled = model.predictor.score_events(corpus, earlier_ids)
     unspelt = float((scores if recalled is None else np.logaddexp(scores, recalled)).sum())
     if corpus.new_tokens:
-        events = np.flatnonzero(corpus.open_ids >= size)
-        scores[events] += model.speller.log_probabilities(corpus.new_tokens)[corpus.open_ids[events] - size]
+        events, spellings = model.speller.of_events(corpus)
+        scores[events] += spellings
         if recalled is not None:
             scores[events] = np.logaddexp(scores[events], recalled[events])
     return ScoredText(corpus, scores, unspelt)
