@@ -103,6 +103,17 @@ def test_no_import_points_back_up_within_lm():
     assert [(module, other) for module, other in pairs if depths[other] < depths[module]] == []
 
 
+def test_the_optimizers_import_the_engine_and_that_imports_the_compiler():
+    def depth(module):
+        return {"engine": 1, "compiler": 2}.get([*module.split("."), ""][2], 0)
+
+    inside = {module for module in FILES if part_of(module) == "optim"}
+    pairs = [(module, other) for module in FILES for other in imported_by(module) & inside]
+    assert [pair for pair in pairs if pair[0] in inside and depth(pair[1]) < depth(pair[0])] == []
+    from_outside = {other.removeprefix("torchhw.") for module, other in pairs if module not in inside}
+    assert from_outside <= {"optim", "optim.recorded", "optim.rules", "optim.schedule", "optim.spec"}
+
+
 def test_there_is_no_cycle():
     TopologicalSorter({module: imported_by(module) for module in FILES}).prepare()
 

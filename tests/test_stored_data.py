@@ -79,7 +79,9 @@ def test_half_precision_checkpoints_with_an_average(name, backend):
     saved = torch.load(STORED / "optimizers-2.pt", weights_only=True)[name]
     optimizer, params = resumed(getattr(optim, name), saved, backend=backend)
     assert_close(params, saved["after"], rtol=1e-6, atol=0)
-    assert_close(optimizer.state_dict()["state"], saved["state after"], rtol=1e-6, atol=2e-7)
+    assert_close(
+        optimizer.state_dict()["state"], saved["state after"], rtol=1e-6, atol=2e-7, check_dtype=False
+    )
 
 
 @pytest.mark.parametrize("name", ["AdamW 8", "AdamW 16", "Adafactor 32", "LAMB 32"])
@@ -95,3 +97,28 @@ def test_checkpoints_with_fewer_bits_or_states_of_other_shapes(name):
 def test_the_first_optimizer_checkpoints(name):
     saved = torch.load(STORED / "optimizers-1.pt", weights_only=True)[name]
     assert_close(resumed(OPTIMIZERS[name], saved)[1], saved["after"], rtol=1e-7, atol=0)
+
+
+@pytest.mark.parametrize("name", ["Muon", "NAdam"])
+def test_checkpoints_of_a_model_whose_default_has_since_changed(name):
+    """bfloat16 weights in 32 bits. Muon had left the filters to AdamW, and let the biases decay."""
+    saved = torch.load(STORED / "optimizers-4.pt", weights_only=True)[name]
+    layers = [torch.nn.Conv1d(2, 4, 3), torch.nn.Linear(4, 8), torch.nn.Linear(8, 3)]
+    model = torch.nn.Sequential(*layers).bfloat16()
+    model.load_state_dict(saved["before"])
+    optimizer = getattr(optim, name)(model if name == "Muon" else model.parameters())
+    optimizer.load_state_dict(saved["optimizer"])
+    for param in model.parameters():
+        param.grad = param.detach() ** 2
+    optimizer.step()
+    for key, value in model.state_dict().items():
+        # Orthogonalising rounds in bfloat16 or float32, according to the processor.
+        assert_close(
+            value, saved["after"][key], rtol=0, atol=0.02 if (name, key) == ("Muon", "1.weight") else 0
+        )
+
+
+def test_a_checkpoint_with_the_options_that_are_off_left_empty():
+    saved = torch.load(STORED / "optimizers-5.pt", weights_only=True)
+    for name, each in saved.items():
+        assert_close(resumed(getattr(optim, name), each)[1], each["after"], rtol=1e-5, atol=0)

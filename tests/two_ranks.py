@@ -131,8 +131,43 @@ def check_fewer_bits_and_steps_in_backward():
     weights = train(ddp, optimizer, own.bfloat16())[0].detach().float()
     dist.broadcast(first_ranks := weights.clone(), 0)
     assert weights.equal(first_ranks)
-    with pytest.raises(InputError, match="DDP"), optimizer.step_in_backward():
-        pass
+    for options in (
+        {},
+        {"gradient_as_bucket_view": True},
+        {"find_unused_parameters": True},
+        {"static_graph": True},
+    ):
+        ddp = nn.parallel.DistributedDataParallel(copy.deepcopy(start), **options)
+        with pytest.raises(InputError, match="DDP"), Adam(ddp.parameters()).step_in_backward():
+            ddp(own).sum().backward()
+
+    # Under FSDP2 a placeholder stops clipping, and gives way to a pass that accumulates.
+    (first, ordinary), (second, optimizer) = sharded(), sharded()
+    for _ in range(2):
+        for model in (first, first, second):
+            model(own).square().mean().backward()
+        ordinary.step(), ordinary.zero_grad()
+        with optimizer.step_in_backward():
+            second(own).square().mean().backward()
+    assert_close(*([x.full_tensor() for x in model.parameters()] for model in (first, second)))
+    with pytest.raises(InputError, match="already stepped"):
+        nn.utils.clip_grad_norm_(second.parameters(), 1.0)
+
+
+def check_the_first_fsdp():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    for keeps_parameters in (False, True):
+        layers = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        model = FullyShardedDataParallel(
+            layers, device_id=torch.device("cpu"), use_orig_params=keeps_parameters
+        )
+        with pytest.raises(InputError, match="FSDP2"):
+            Muon(model)
+        with pytest.raises(InputError, match="8 bits"):
+            Adam(model.parameters(), state_bits=8)
+        with pytest.raises(InputError, match="FSDP2"), Adam(model.parameters()).step_in_backward():
+            pass
 
 
 def check_sharded_language_models():
@@ -192,6 +227,7 @@ else:
     check_clipping_and_the_average()
     check_a_rule_that_looks_at_the_whole_tensor()
     check_fewer_bits_and_steps_in_backward()
+    check_the_first_fsdp()
     check_models()
     check_sharded_language_models()
     print("all equal", flush=True)

@@ -1,12 +1,11 @@
-"""The tables of docs/how-to/memory.md: what `state_bits` and `step_in_backward` save, and what they cost.
+"""What `state_bits` and `step_in_backward` save, and what they cost.
 
     python scripts/benchmarks/memory.py                 peak memory and speed
-    python scripts/benchmarks/memory.py TRAIN VALID     validation losses on these texts; downloads distilgpt2
+    python scripts/benchmarks/memory.py TRAIN VALID     validation losses of pretraining on these texts
 
 torchao and bitsandbytes are compared if they are installed.
 """
 
-import copy
 import statistics
 import sys
 from collections.abc import Callable, Iterator
@@ -16,7 +15,7 @@ from importlib.util import find_spec
 
 import torch
 from optimizers import MODELS, parameters
-from small_transformer import Transformer, batches, characters, distilgpt2, next_token_loss
+from small_transformer import Transformer, batches, characters, next_token_loss
 from timing import Row, print_table, process, race
 from torch import Tensor, nn
 
@@ -122,9 +121,6 @@ def main(*texts: str) -> None:
         return
     train, valid = map(characters, texts)
     print_losses("Pretraining", Transformer, partial(batches, train, 600), batches(valid, 30, 0), lr=5e-3)
-    pretrained, (train, valid) = distilgpt2(*texts)
-    draw = partial(batches, train, 40, size=2)
-    print_losses("Fine-tuning", partial(copy.deepcopy, pretrained), draw, batches(valid, 8, 0, 4), lr=1e-4)
 
 
 if __name__ == "__main__":

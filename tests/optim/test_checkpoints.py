@@ -249,3 +249,47 @@ def test_training_goes_on_after_a_template_that_was_never_filled():
     optimizer.step()
     assert optimizer.state[model["x"]]["ema_average"].tolist() == [49, 49]
     assert optimizer.param_groups[0]["max_grad_norm"] is None
+
+
+@pytest.mark.parametrize("fresh", [True, False])
+@pytest.mark.parametrize("how", [{"full_state_dict": True}, {"flatten_optimizer_state_dict": True}])
+@pytest.mark.parametrize(
+    "name", ["AdamW", "SGD", "NAdam", "Adadelta", "Adagrad", "RMSprop", "Adafactor", "Muon"]
+)
+def test_a_full_or_flat_state_dict_loads_back(name, how, fresh, drive):
+    from torch.distributed.checkpoint import state_dict as dcp
+
+    options = {"lr": 0.1} | ({"momentum": 0.5} if name == "SGD" else {})
+    ours, theirs = (partial(getattr(module, name), **options) for module in (optim, torch.optim))
+    averaging = partial(ours, ema=0.5, max_grad_norm=9.0)
+    pairs = [
+        (ours, ours),
+        (averaging, averaging),
+        (ours, theirs),
+        *[(theirs, ours)] * ("full_state_dict" in how),
+    ]
+    for save, load in pairs:
+        models = [torch.nn.Linear(3, 2, bias=False) for _ in range(2)]
+        first, second = save(models[0].parameters()), load(models[1].parameters())
+        drive(first), drive(second, steps=0 if fresh else 1)
+        models[1].load_state_dict(models[0].state_dict())
+        saved = dcp.get_optimizer_state_dict(models[0], first, options=dcp.StateDictOptions(**how))
+        dcp.set_optimizer_state_dict(
+            models[1], second, copy.deepcopy(saved), options=dcp.StateDictOptions(**how)
+        )
+        assert_close(
+            drive(second, 1, seed=1), drive(first, 1, seed=1), rtol=0, atol=0.01 if name == "Muon" else 1e-6
+        )
+
+
+def test_a_checkpoint_of_float32_weights_has_no_float64(make, drive):
+    """Apple's GPUs have none, so such a checkpoint could not be moved there."""
+    drive(optimizer := make([torch.ones(2), torch.ones(2, dtype=torch.bfloat16)], lr=0.1))
+    dtypes = {x.dtype for state in optimizer.state_dict()["state"].values() for x in state.values()}
+    assert torch.float64 not in dtypes
+
+
+def test_a_count_of_steps_beyond_float32_is_saved_exactly(drive):
+    (x,) = drive(optimizer := Adam([torch.ones(2)]), steps=1)
+    optimizer.state[x]["step"].fill_(2**24 + 1)
+    assert optimizer.state_dict()["state"][0]["step"].item() == 2**24 + 1

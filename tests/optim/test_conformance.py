@@ -37,16 +37,16 @@ def test_half_precision_is_float32_rounded_once(ours, dtype):
     wide = narrow.float()
     narrow.grad = torch.randn_like(narrow)
     wide.grad = narrow.grad.float()
-    ours([narrow, wide], lr=0.1).step()
+    ours([narrow, wide], lr=0.1, state_bits=32).step()
     exactly(narrow, wide.to(dtype), equal_nan=True)
 
 
 def test_half_precision_state_neither_underflows_nor_stalls(backend):
     x, y = ones(2, dtype=torch.float16), ones(1, dtype=torch.bfloat16)
     x.grad, y.grad = torch.tensor([0, 0.001]).half(), torch.ones_like(y)
-    Adam([x], lr=0.1, backend=backend).step()
+    Adam([x], lr=0.1, state_bits=32, backend=backend).step()
     assert x.tolist() == [1, 0.89990234375]
-    optimizer = AdaGrad([y], lr=0.1, backend=backend)
+    optimizer = AdaGrad([y], lr=0.1, state_bits=32, backend=backend)
     for _ in range(300):
         optimizer.step()
     assert optimizer.state[y]["sum"].item() == 300

@@ -1,7 +1,11 @@
 """`step_in_backward` beside an ordinary step. DDP and FSDP2 are in tests/two_ranks.py."""
 
 import copy
+import sys
+import warnings
 from functools import partial
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,8 +13,9 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from torchhw import InputError
+from torchhw import FallbackWarning, InputError
 from torchhw.optim import GD, AdamW
+from torchhw.optim.used_gradient import is_used
 from torchhw.report import watch
 
 pytestmark = pytest.mark.filterwarnings("error:Detected call of")
@@ -44,7 +49,7 @@ def trained(model, make, in_backward):
         if in_backward:
             with optimizer.step_in_backward():
                 loss.backward()
-            assert all(param.grad is None for param in params)
+            assert all(param.grad is None or is_used(param.grad) for param in params)
         else:
             loss.backward()
             optimizer.step()
@@ -95,30 +100,161 @@ def test_only_one_layers_gradients_exist_at_a_time():
     model, alive = nn.Sequential(*(nn.Linear(3, 3, bias=False) for _ in range(5))), []
     for param in model.parameters():
         param.register_post_accumulate_grad_hook(
-            lambda _: alive.append(sum(x.grad is not None for x in model.parameters()))
+            lambda _: alive.append(sum(type(x.grad) is torch.Tensor for x in model.parameters()))
         )
     with AdamW(model.parameters()).step_in_backward():
         torch.autograd.backward([model(torch.ones(3)).sum()])
     assert alive == [1] * 5
 
 
-@pytest.mark.parametrize(
-    ("options", "scale", "cause"),
-    [
-        ({"max_grad_norm": 1.0}, lambda scaler, loss: loss, "max_grad_norm"),
-        ({}, lambda scaler, loss: scaler.scale(loss), "GradScaler"),
-        ({}, lambda scaler, loss: scaler.scale(loss) / 4, "GradScaler"),
-        ({}, lambda scaler, loss: (scaler.scale(loss) + scaler.scale(loss)).mean(), "GradScaler"),
-    ],
-)
-def test_what_cannot_be_right_is_refused_before_a_weight_moves(options, scale, cause):
+def stepped_once(**options):
+    x = nn.Parameter(torch.ones(2))
+    with (optimizer := GD([x], lr=0.25, **options)).step_in_backward():
+        x.sum().backward()
+    return x, optimizer
+
+
+def test_our_own_clipping_is_refused_before_a_weight_moves():
+    with pytest.raises(InputError, match="max_grad_norm"):
+        stepped_once(max_grad_norm=1.0)
+
+
+READERS = {
+    "clip_grad_norm_": lambda x: nn.utils.clip_grad_norm_([x], 1),
+    "clip_grad_value_": lambda x: nn.utils.clip_grad_value_([x], 1),
+    "torch's optimizer": lambda x: torch.optim.Adam([x]).step(),
+    "torch's fused optimizer": lambda x: torch.optim.Adam([x], fused=True).step(),
+    "another of ours": lambda x: AdamW([x]).step(),
+    "a norm": lambda x: x.grad.data.norm(),
+    "adding to it": lambda x: x.grad.__iadd__(x.detach()),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_whatever_reads_a_freed_gradient_is_stopped(reader):
+    x, optimizer = stepped_once()
+    with pytest.raises(InputError, match="already stepped"):
+        READERS[reader](x)
+    with pytest.raises(InputError, match="already stepped"), optimizer.step_in_backward():
+        x.sum().backward()
+        READERS[reader](x)
+    assert x.tolist() == [0.5, 0.5]
+
+
+def test_a_scaler_is_stopped_in_the_first_iteration():
     x, scaler = nn.Parameter(torch.ones(1)), torch.amp.GradScaler("cpu")
-    optimizer = GD([x], lr=0.5, **options)
+    with (optimizer := GD([x], lr=0.5)).step_in_backward():
+        scaler.scale(x.sum()).double().backward()
+    with pytest.raises(InputError, match="GradScaler"):
+        scaler.step(optimizer)
+
+
+@pytest.mark.parametrize("to_none", [True, False])
+@pytest.mark.parametrize("by", ["model", "optimizer", "backward"])
+def test_the_placeholder_is_cleared_and_ordinary_steps_go_on(by, to_none):
+    model = nn.ParameterDict({"x": torch.ones(2), "y": torch.ones(2)})
+    optimizer = GD(model.parameters(), lr=0.25)
     for _ in range(2):
-        loss = scale(scaler, x.sum())
-        with pytest.raises(InputError, match=cause), optimizer.step_in_backward():
-            loss.backward()
-    assert x.item() == 1
+        with optimizer.step_in_backward():
+            (model.x + model.y).sum().backward()
+    torch.save(copy.deepcopy(model.double().float()), "whole")
+    if by != "backward":
+        {"model": model, "optimizer": optimizer}[by].zero_grad(to_none)
+        assert model.x.grad is None
+    model.x.sum().backward()
+    optimizer.step()
+    assert (model.x.tolist(), model.y.tolist()) == ([0.25] * 2, [0.5] * 2)
+
+
+def test_a_frameworks_step_does_nothing_after_one_block_and_is_an_error_after_several():
+    x, optimizer = stepped_once(ema=0.5)
+    optimizer.step()
+
+    def closure():
+        with optimizer.step_in_backward():
+            x.sum().backward()
+
+    optimizer.step(closure)
+    assert (x[0], optimizer.state[x]["ema_average"][0]) == (0.5, 0.625)
+    closure(), closure()
+    with pytest.raises(InputError, match="2 steps"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("source", ["autograd.grad", "before the block"])
+def test_gradients_from_elsewhere_are_stepped_when_the_block_ends(source):
+    x, optimizer = stepped_once()
+    if source == "before the block":
+        x.sum().backward()
+    with optimizer.step_in_backward():
+        if source == "autograd.grad":
+            (x.grad,) = torch.autograd.grad(x.sum(), x)
+    assert x.tolist() == [0.5, 0.5] and is_used(x.grad)
+
+
+@pytest.mark.parametrize("compiled", ["model", "each layer", "loop"])
+def test_torch_compile(compiled):
+    torch.compiler.reset()
+    model, inputs = nn.Sequential(*(nn.Linear(3, 3) for _ in range(3))), torch.randn(4, 3)
+    twin, compile_ = copy.deepcopy(model), partial(torch.compile, backend="aot_eager")
+    optimizer, ordinary = (AdamW(each.parameters()) for each in (model, twin))
+    layers = {"model": [compile_(model)], "each layer": map(compile_, model), "loop": model}[compiled]
+    forward = nn.Sequential(*layers)
+
+    def step(batch):
+        with optimizer.step_in_backward():
+            forward(batch).square().mean().backward()
+
+    with warnings.catch_warnings(record=True, action="always", category=FallbackWarning) as caught:
+        for size in (4, 4, 3):  # a new size compiles again, beside the placeholders
+            (compile_(step) if compiled == "loop" else step)(inputs[:size])
+            twin(inputs[:size]).square().mean().backward()
+            ordinary.step(), ordinary.zero_grad()
+    assert_close(list(model.parameters()), list(twin.parameters()))
+    if compiled != "loop":
+        assert any("torch.compile" in str(each.message) for each in caught) == (compiled == "model")
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_after_ctrl_c_at_any_call_a_later_backward_pass_moves_no_weight():
+    """Python raises KeyboardInterrupt as a function starts, or as a built-in one returns."""
+    errors = []  # as a notebook does, keep each traceback and all that it refers to
+    for moment in count():
+        (x, optimizer), events = stepped_once(), count()
+
+        def interrupt(frame, event, _, events=events, moment=moment):
+            if event in ("call", "c_return") and next(events) == moment:
+                raise KeyboardInterrupt
+
+        loss = x.sum()
+        try:
+            sys.setprofile(interrupt)
+            with optimizer.step_in_backward():
+                loss.backward()
+            sys.setprofile(None)
+        except KeyboardInterrupt as error:
+            errors.append(error)
+        before = x.detach().clone()
+        with torch.enable_grad():
+            x.sum().backward()
+        assert x.equal(before), moment
+        while torch.overrides._get_current_function_mode():  # an idle one would stay for the later tests
+            torch.overrides._pop_mode()
+        torch.set_grad_enabled(True)
+        if next(events) <= moment:
+            break
+    assert len(errors) > 100
+
+
+def test_an_offloaded_shard_is_refused_on_an_older_torch(monkeypatch):
+    monkeypatch.setattr(
+        "torchhw.optim.in_backward.sharding_of", lambda _: (SimpleNamespace(device_type="cuda"), ())
+    )
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.12.1"))
+    with pytest.raises(InputError, match="CPUOffloadPolicy"):
+        stepped_once()
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.13.0"))
+    assert stepped_once()[0].tolist() == [0.75, 0.75]
 
 
 def test_a_scaler_that_is_off_or_a_weighted_loss_is_no_obstacle():
@@ -148,5 +284,6 @@ def test_watch_sees_the_steps(curve):
         for _ in range(3):
             with optimizer.step_in_backward():
                 model.weight.square().sum().backward()
+            optimizer.step()  # a framework's own, which is no step
     assert curve("log", "gradient_norm/weight") == {0: 2, 2: 0.5}
-    assert (model.weight.item(), model.weight.grad) == (0.125, None)
+    assert model.weight.item() == 0.125 and is_used(model.weight.grad)

@@ -73,7 +73,6 @@ def test_an_option_is_honoured_wherever_it_is_written(name, options, written, dr
         (RMSProp, "alpha", 0.99),
         (RMSProp, "centered", True),
         (Adam, "nesterov", True),
-        (Adam, "capturable", True),
         (Adam, "differentiable", True),
         (Lion, "eps", 1e-8),
     ],
@@ -146,3 +145,22 @@ def test_an_option_that_is_set_between_steps_is_checked(earlier, name, value, dr
 def test_the_family_goes_by_name_too():
     fit = bgd([0, 1], [100, 300], lr=0.5, epochs=1, init=[0, 0], optimizer="Lion")
     assert fit.weights.tolist() == [0.5, 0.5]
+
+
+def test_capturable_is_refused_when_it_is_asked_for():
+    with pytest.raises(InputError, match="CUDA graphs"):
+        Adam([one()], capturable=True)
+    with pytest.raises(InputError, match="CUDA graphs"):
+        Adam([{"params": [one()], "capturable": True}])
+
+
+@pytest.mark.parametrize("kind", [Adam, optim.LAMB, optim.Adafactor])
+@pytest.mark.parametrize("bits", [32, 16])
+def test_a_cpu_step_size_of_one_element_serves_another_device(kind, bits, device, drive):
+    mine = kind([torch.ones(3, 2, device=device)], lr=torch.tensor([0.125]), state_bits=bits)
+    assert_close(
+        drive(mine, 2)[0].cpu(),
+        drive(kind([torch.ones(3, 2)], 0.125, state_bits=bits), 2)[0],
+        rtol=0,
+        atol=1e-3,
+    )

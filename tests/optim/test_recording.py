@@ -228,7 +228,9 @@ def test_the_shared_options_surround_a_called_rule():
     own = optimizer_of(lambda x, g, *, lr: x - lr * g / g.abs().sort().values[-1])
     x = torch.tensor([100.0, 0.0], dtype=torch.bfloat16)
     x.grad = torch.tensor([-30.0, 40.0], dtype=torch.bfloat16).to_sparse()
-    optimizer = own([x], lr=0.125, max_grad_norm=5.0, maximize=True, weight_decay=0.05, ema=0.5)
+    optimizer = own(
+        [x], lr=0.125, max_grad_norm=5.0, maximize=True, weight_decay=0.05, ema=0.5, state_bits=32
+    )
     optimizer.step()  # the rule sees -(-3, 4) + (5, 0)
     assert_close(optimizer.state[x]["ema_average"], torch.tensor([99.875, 0.0625]))
     assert (x[0], optimizer.grad_norm) == (100, 50)
@@ -256,7 +258,7 @@ def test_explain_tells_each_group_apart():
     groups = [{"params": [torch.zeros(5)]}, {"params": [torch.zeros(7).bfloat16()], "ema": 0.9}]
     first, second, *code = Adam(groups).explain().split("\n\n")
     assert "5 weights of float32" in first and "a compiled loop" in first and "16 bytes" in first
-    assert "7 weights of bfloat16" in second and "20 bytes" in second
+    assert "7 weights of bfloat16" in second and "12 bytes" in second
     assert len(code) == 2 and "is 1 / (1 - (betas[0] ** k))" in code[0] and "for i in range" in code[0]
     assert 'list operations, because backend="tensor"' in Adam([start()], backend="tensor").explain()
 

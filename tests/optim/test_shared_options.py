@@ -79,7 +79,7 @@ def test_averaged_restores_the_weights_and_refuses_a_step(drive):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_follows_float32(ours, drive, dtype):
-    (narrow,) = drive(first := ours([torch.ones(67, dtype=dtype)], lr=1e-3, ema=0.5), steps=8)
+    (narrow,) = drive(first := ours([torch.ones(67, dtype=dtype)], lr=1e-3, ema=0.5, state_bits=32), steps=8)
     (wide,) = drive(second := ours([torch.ones(67)], lr=1e-3, ema=0.5), steps=8)
     assert_close(narrow + first.state[narrow]["rounding_remainder"], wide, rtol=0, atol=2e-7)
     assert_close(first.state[narrow]["ema_average"], second.state[wide]["ema_average"], rtol=0, atol=2e-7)
@@ -88,7 +88,7 @@ def test_half_precision_follows_float32(ours, drive, dtype):
 def test_small_updates_add_up_in_bfloat16():
     x = torch.ones(3, dtype=torch.bfloat16)
     x.grad = torch.ones_like(x)
-    optimizer = Adam([x], lr=1e-4)
+    optimizer = Adam([x], lr=1e-4, state_bits=32)
     for _ in range(1000):
         optimizer.step()
     assert x.tolist() == [torch.tensor(0.9).bfloat16().item()] * 3
@@ -97,7 +97,7 @@ def test_small_updates_add_up_in_bfloat16():
 def test_an_overwritten_weight_forgets_its_remainder(backend):
     x = torch.ones(1, dtype=torch.bfloat16)
     x.grad = torch.ones_like(x)
-    optimizer = GD([x], lr=1e-3, backend=backend)
+    optimizer = GD([x], lr=1e-3, state_bits=32, backend=backend)
     optimizer.step()
     x.zero_()  # as pruning does
     x.grad.zero_()

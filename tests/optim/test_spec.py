@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from torchhw import FallbackWarning, InputError, lm
+from torchhw import FallbackWarning, InputError, lm, optim
 from torchhw.experiments import race
 from torchhw.landscape import sweep, trace
 from torchhw.lm.sources import xor_source
 from torchhw.optim import GD, Momentum, RuleOptimizer
+from torchhw.optim.spec import OptimizerSpec
 from torchhw.regression import bgd
 
 
@@ -137,3 +138,8 @@ def test_a_chosen_back_end_is_the_one_that_steps(backend):
         seen.clear()
         run(optimizer)
         assert seen == {backend}
+
+
+def test_the_exact_name_of_a_class_means_that_class():
+    made = [OptimizerSpec.of(name).make for name in ("RMSprop", "Adagrad", "RMSProp", "rmsprop", "adagrad")]
+    assert made == [optim.RMSprop, optim.Adagrad, optim.RMSProp, optim.RMSProp, optim.AdaGrad]

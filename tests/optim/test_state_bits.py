@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from torchhw import InputError
-from torchhw.optim import GD, AdaGrad, Adam, AdamW, Momentum, RMSprop, RuleOptimizer
+from torchhw.optim import GD, LAMB, Adadelta, AdaGrad, Adam, AdamW, Momentum, RMSprop, RuleOptimizer
 from torchhw.report import watch
 
 pytestmark = pytest.mark.filterwarnings("error::torchhw.FallbackWarning")
@@ -27,7 +27,7 @@ def make(make):
 def state_in_float32(optimizer):
     """By way of a checkpoint, which is how a user gets it."""
     params = optimizer.param_groups[0]["params"]
-    wide = type(optimizer)(params, lr=1.0)
+    wide = type(optimizer)(params, lr=1.0, state_bits=32)
     wide.load_state_dict(optimizer.state_dict())
     return wide.state[params[0]]
 
@@ -78,13 +78,95 @@ def test_half_precision_weights_add_up_small_updates_without_a_remainder(dtype, 
     st.lists(st.floats(width=32, min_value=-(2.0**120), max_value=2.0**120), min_size=1, max_size=300),
     st.booleans(),
 )
-def test_a_code_is_near_its_number_and_a_positive_one_is_never_zero(numbers, positive):
+def test_a_code_is_near_its_number_and_never_far_larger(numbers, positive):
     values = torch.tensor(numbers).abs() if positive else torch.tensor(numbers)
     kept = stored(values, 8)
     floor = values.abs().max() * (2.0**-62 if positive else 2.0**-30) + 2.0**-125
     assert ((kept - values).abs() <= values.abs() / 4 + floor).all()
     assert not kept[values == 0].any()
-    assert not positive or kept[values > 1e-37].all()
+    assert (kept.abs() <= 1.25 * values.abs() + 2.0**-125).all()
+
+
+@given(st.lists(st.floats(width=32, min_value=2.0**-60, max_value=2.0**60), min_size=1, max_size=300))
+def test_a_divisor_is_never_zero(numbers):
+    x = torch.zeros(len(numbers))
+    x.grad, optimizer = torch.tensor(numbers), AdaGrad([x], lr=0.0, state_bits=8)
+    optimizer.step()
+    assert (state_in_float32(optimizer)["sum"] >= 0.74 * x.grad**2).all()
+
+
+@pytest.mark.parametrize("huge", [1e10, 1e18, 1e30, -1e30])
+@pytest.mark.parametrize("kind", [AdamW, Momentum, Adadelta, LAMB])
+def test_one_huge_gradient_does_not_lengthen_its_neighbours_steps(kind, huge, backend):
+    wide, narrow = torch.zeros(256), torch.zeros(256)
+    options = {"trust_ratio": False} if kind is LAMB else {}
+    optimizer = kind(
+        [{"params": [wide]}, {"params": [narrow], "state_bits": 8}], 0.01, backend=backend, **options
+    )
+    for step in range(6):
+        wide.grad = narrow.grad = torch.ones(256)
+        wide.grad[0] = huge if step == 1 else 1
+        optimizer.step()
+    assert narrow[1:].abs().max() <= 1.1 * wide[1:].abs().max()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_takes_16_bits_by_default(make, dtype, drive):
+    default, asked = (make([torch.ones(300, dtype=dtype)], lr=0.1, state_bits=each) for each in (None, 16))
+    exactly(drive(default), drive(asked))
+    exactly(default.state_dict()["state"], asked.state_dict()["state"])
+
+
+def test_the_default_goes_by_each_parameter_and_by_what_the_rule_can_bear(drive):
+    def dtypes(optimizer):
+        return [
+            [x.dtype for x in optimizer.state[param].values() if x.dim()] for param in drive(optimizer, 1)
+        ]
+
+    def params():
+        return [torch.ones(3), torch.ones(3, dtype=torch.bfloat16)]
+
+    assert dtypes(RMSprop(params())) == [[torch.float32], [torch.bfloat16]]
+    assert dtypes(RMSprop(params(), centered=True)) == [[torch.float32] * 2, [torch.float32] * 3]
+
+
+@pytest.mark.parametrize("says_so", [True, False])
+def test_the_default_goes_back_to_32_bits_with_a_checkpoint_that_has_them(make, says_so, drive):
+    first = make([torch.ones(300, dtype=torch.bfloat16)], lr=0.01, state_bits=32)
+    second, saved = make([drive(first)[0].clone()], lr=0.01), copy.deepcopy(first.state_dict())
+    if not says_so:
+        del saved["param_groups"][0]["state_bits"]
+    second.load_state_dict(saved)
+    exactly(drive(second, seed=1), drive(first, seed=1))
+    exactly(second.state_dict()["state"], first.state_dict()["state"])
+
+
+@pytest.mark.parametrize(
+    "earlier", [torch.optim.AdamW, partial(AdamW, ema=0.5), partial(AdamW, state_bits=8)]
+)
+def test_the_default_stays_at_16_bits_with_any_other_checkpoint(earlier, drive):
+    first = earlier([torch.ones(300, dtype=torch.bfloat16)])
+    second = AdamW([x := drive(first)[0].clone()])
+    second.load_state_dict(first.state_dict())
+    drive(second, 1)
+    assert second.state[x]["exp_avg"].dtype == torch.bfloat16
+
+
+@fewer
+def test_watch_reports_the_step_before_rounding(bits, curve):
+    model = torch.nn.Linear(300, 2, bias=False, dtype=torch.bfloat16)
+    torch.nn.init.ones_(model.weight)
+    optimizers = {
+        "adam": (AdamW(model.parameters(), 1e-5, weight_decay=0, state_bits=bits), 1e-5),
+        "lamb": (LAMB(model.parameters(), 1e-5, state_bits=bits), 1e-5),
+        "clipped": (GD(model.parameters(), 1e-4, max_grad_norm=600**0.5, state_bits=bits), 1e-4),
+    }
+    for name, (optimizer, ratio) in optimizers.items():
+        with watch(model, optimizer, name, every=2):
+            for _ in range(3):
+                model.weight.grad = torch.full_like(model.weight, 2.0)
+                optimizer.step()
+        assert curve(name, "update_ratio/weight") == pytest.approx({0: ratio, 2: ratio}, rel=0.02)
 
 
 @fewer

@@ -97,3 +97,20 @@ def test_accelerate(make, peer):
     twin = copy.deepcopy(model.double())
     model, optimizer = Accelerator(cpu=True).prepare(model, make(model.parameters(), lr=0.01))
     assert_close(train(model, optimizer, inputs), train(twin, peer(twin.parameters(), lr=0.01), inputs))
+
+
+def test_a_compiled_function_may_change_the_step_size():
+    torch.compiler.reset()
+    x, y = torch.ones(2), torch.ones(2)
+    x.grad = y.grad = torch.ones(2)
+    mine, theirs = AdamW([x], lr=0.1), torch.optim.AdamW([y], lr=0.1)
+
+    def step(optimizer):
+        for group in optimizer.param_groups:
+            group["lr"] *= 0.9
+        optimizer.step()
+
+    for _ in range(3):
+        torch.compile(step, backend="eager")(mine), step(theirs)
+    assert_close(x, y)
+    assert mine.state_dict()["param_groups"][0]["capturable"] is False

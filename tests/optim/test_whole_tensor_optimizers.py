@@ -47,6 +47,14 @@ def test_lamb(backend, drive):
     )
 
 
+def test_lamb_without_its_ratio_is_adamw(drive):
+    def groups(**options):
+        return [{"params": [torch.zeros(5)], "weight_decay": 0.1, **options}]
+
+    mine, theirs = LAMB(groups(trust_ratio=False), 0.01), torch.optim.AdamW(groups(), 0.01, eps=1e-6)
+    assert_close(drive(mine), drive(theirs))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(
     "options", [{}, {"lr": 0.6, "d": 2.0, "eps": (0.5, 2.0), "weight_decay": 0.1, "maximize": True}]
@@ -157,9 +165,9 @@ def test_a_gradient_with_fading_singular_values_is_orthogonalised_nearly_as_accu
 def test_new_gradients_seldom_bring_a_new_factor_for_torch_to_compile(monkeypatch):
     factors, add_product = set(), whole_tensor_rules._add_product
 
-    def noting(*operands):
+    def noting(*operands, out):
         factors.add(operands[3:])
-        return add_product(*operands)
+        return add_product(*operands, out=out)
 
     monkeypatch.setattr(whole_tensor_rules, "_add_product", noting)
     for _ in range(100):
@@ -183,7 +191,8 @@ def test_muon_on_a_model_is_torchs_muon_and_adamw_under_one_norm(drive):
     twin, starts = copy.deepcopy(model), copy.deepcopy(list(model.parameters()))
     mine = Muon(model, 0.02, adamw_lr=0.005, max_grad_norm=1.0)
     others = [x for name, x in twin.named_parameters() if name != "1.weight"]
-    theirs = torch.optim.Muon([twin[1].weight], 0.02), torch.optim.AdamW(others, 0.005, weight_decay=0.1)
+    groups = [{"params": [x], "weight_decay": 0.1 * (x.dim() > 1)} for x in others]
+    theirs = torch.optim.Muon([twin[1].weight], 0.02), torch.optim.AdamW(groups, 0.005)
     for step in range(3):
         for x, y in zip(model.parameters(), twin.parameters()):
             x.grad = torch.randn_like(x) * 10**step

@@ -10,7 +10,6 @@ and steps one column; it serves for torch's optimizers, and for any other that h
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,18 +19,12 @@ from torch import Tensor
 from torchhw.errors import InputError
 from torchhw.landscape.surface import Surface, gradient_errors
 from torchhw.optim import RuleError, RuleOptimizer
-from torchhw.optim.engine.analysis import effective_rate
-from torchhw.optim.engine.graph import G, Node, Program, X, in_order, setting
-from torchhw.optim.engine.operations import OPERATIONS, replay
-from torchhw.optim.recording import Recorder
+from torchhw.optim.recorded import RecordedRule, Replay, undoing_random_draws
 from torchhw.optim.schedule import decayed
-from torchhw.optim.shared_options import GRADIENT_NORM
 from torchhw.optim.spec import OptimizerSpec, needs_closure
-from torchhw.optim.trials import undoing_random_draws
 
 MAX_STEPS = 1_000_000
 MAX_COORDINATES = 50_000_000  # in one array, which is then 400 MB
-_NORM = setting(GRADIENT_NORM)  # the gradient's norm, which `max_grad_norm` needs
 
 
 def given(**hyperparameters: Any) -> dict[str, Any]:
@@ -44,88 +37,18 @@ def require_used(hyperparameters: Iterable[str], used: Collection[str]) -> None:
         raise InputError(f"none of the chosen optimizers takes {', '.join(unused)}")
 
 
-class ReplayedRule:
-    """Applies an optimizer's recorded rule to plain tensors, and keeps its states between the steps.
+class ReplayedRule(Replay):
+    """One run of a recorded rule, with what a trace shows of it."""
 
-    A setting may be a tensor with one value for each run. The branches of the rule were decided when
-    `program` was recorded.
-    """
-
-    def __init__(self, spec: OptimizerSpec, program: Program, settings: Mapping[str, Any]) -> None:
-        assert spec.rule_class, "only a rule has a program"
-        self.kind = kind = spec.rule_class
-        self.program, self._hyperparameters = program, spec.hyperparameters
-        self.settings, self._first_lr = dict(settings), settings["lr"]
-        self.label, self.taken = kind.__name__, 0
-        self._is_one_run = not isinstance(settings["lr"], Tensor)
-        self._values: dict[Node, Any] = {}  # the value of every node in the last step
-        self._kept: dict[Node, Any] = {old: old.value for old, _ in self.program.updates}
-        in_use = {name: node for name, node in Recorder(kind).states.items() if node in self._kept}
-        self._states, self.state_names = list(in_use.values()), list(in_use)
-        self._rate = effective_rate(program) if self._is_one_run else None  # only a trace shows it
-
-        # What depends on the hyperparameters alone is worked out once, not in every step.
-        needed = in_order(filter(None, [*self.program.nodes, self._rate]))
-        changing = {G, _NORM, *self._kept}
-        for node in needed:
-            if not changing.isdisjoint(node.operands):
-                changing.add(node)
-        self._clips = _NORM in needed
-        self._fixed_nodes = [node for node in needed if node not in changing]
-        self._fixed = replay(self._fixed_nodes, {}, self.settings)
-        self._step_nodes = [node for node in needed if node in changing and node.operands]
-        self._in_numpy = [
-            (node, OPERATIONS[node.op].on_numbers, itemgetter(*node.operands)) for node in self._step_nodes
-        ]
-
-    def scale_lr(self, factor: float) -> None:
-        """From now on, the step size is the first one times this factor."""
-        self.settings["lr"] = self._first_lr * factor
-        self._fixed = replay(self._fixed_nodes, {}, self.settings)
-
-    @np.errstate(all="ignore")
-    def step(self, x: Tensor, g: Tensor) -> Tensor:
-        """Return the points after one step from x, where the gradient is g."""
-        values, inputs = self._fixed | self._kept, {X: x, G: g}
-        if self._clips:
-            inputs[_NORM] = g.norm(dim=0)
-        if self._is_one_run and x.is_cpu:  # for a few numbers, a bare loop over numpy is 2.5 times as fast
-            for node, tensor in inputs.items():
-                values[node] = tensor.numpy()
-            for node, function, read in self._in_numpy:
-                values[node] = function(*read(values)) if len(node.operands) > 1 else function(read(values))
-        else:
-            values = replay(self._step_nodes, values | inputs, self.settings)
-        self._values, self._kept = values, {old: values[new] for old, new in self.program.updates}
-        self.taken += 1
-        return _spread(self._kept[X], x)
-
-    def states(self, like: Tensor) -> list[Tensor]:
-        """The states named in `state_names`, each with the shape of `like`."""
-        return [_spread(self._kept[node], like) for node in self._states]
-
-    def effective_lr(self, x: Tensor, g: Tensor) -> Tensor:
-        """The factor on the gradient in the last step, which began at x."""
-        rate = None
-        if self.kind.effective_lr is not RuleOptimizer.effective_lr:
-            rate = self.kind.effective_lr(*self.states(x), k=self.taken, **self.settings)
-        if rate is None and self._rate:
-            rate = self._values[self._rate]
-        return (x - _spread(self._kept[X], x)) / g if rate is None else _spread(rate, x)
+    def __init__(self, spec: OptimizerSpec, rule: RecordedRule, settings: Mapping[str, Any]) -> None:
+        super().__init__(rule, settings)
+        self.label, self.state_names = spec.label, [name for name, _ in rule.states]
+        self._hyperparameters = spec.hyperparameters
 
     def shown_settings(self) -> dict[str, Any]:
         """The hyperparameters, without options that are switched off."""
-        read = {node.name for node in self.program.numbers}
-        names = self._hyperparameters
+        names, read = self._hyperparameters, self.rule.options_read
         return {name: self.settings[name] for name in names if name in read or self.settings[name]}
-
-
-def _spread(value: Tensor | np.ndarray | float, like: Tensor) -> Tensor:
-    if isinstance(value, np.ndarray):
-        value = torch.from_numpy(value)
-    if not isinstance(value, Tensor):
-        return torch.full_like(like, value)
-    return value if value.shape == like.shape else value.expand_as(like)
 
 
 class SteppedOptimizer:
@@ -188,14 +111,13 @@ class SteppedOptimizer:
         made = self._states()
         return [made.get(name, torch.zeros_like(like)).reshape_as(like) for name in self.state_names]
 
-    def effective_lr(self, x: Tensor, g: Tensor) -> Tensor:
-        """The rate that the rule declares, or else the last step (from x) divided by its gradient."""
-        if isinstance(self._optimizer, RuleOptimizer):
-            group = self._optimizer.param_groups[0]
-            settings = {name: group[name] for name in self._optimizer.defaults}
-            if (rate := self._optimizer.effective_lr(*self.states(x), k=self._taken, **settings)) is not None:
-                return torch.zeros_like(x) + rate
-        return (x - self._point.detach()[:, None]) / g
+    def effective_lr(self, like: Tensor) -> Tensor | None:
+        """The factor on the gradient in the last step, if the rule states one."""
+        if not isinstance(self._optimizer, RuleOptimizer):
+            return None
+        settings = {name: self._optimizer.param_groups[0][name] for name in self._optimizer.defaults}
+        rate = self._optimizer.effective_lr(*self.states(like), k=self._taken, **settings)
+        return None if rate is None else torch.zeros_like(like) + rate
 
     def shown_settings(self) -> dict[str, Any]:
         """The settings to display: the step size, the options given, and the defaults that are on."""
@@ -236,14 +158,12 @@ class Coefficient(NamedTuple):
 class ReplayedColumns:
     """A recorded rule steps all the columns together, with a tensor in place of each setting that varies."""
 
-    def __init__(
-        self, spec: OptimizerSpec, programs: Sequence[Program], settings: Mapping[str, Any], is_zero: Tensor
-    ) -> None:
+    def __init__(self, rules: Sequence[RecordedRule], settings: Mapping[str, Any], is_zero: Tensor) -> None:
         self._is_zero = is_zero
-        at_least, at_greatest = programs
-        self._rule = ReplayedRule(spec, at_greatest, settings)
+        at_least, at_greatest = rules
+        self._rule = Replay(at_greatest, settings)
         # A rule may take another branch where its coefficient is 0, as SGD does.
-        self._rule_at_zero = ReplayedRule(spec, at_least, settings) if at_least != at_greatest else None
+        self._rule_at_zero = Replay(at_least, settings) if at_least != at_greatest else None
 
     def scale_lr(self, factor: float) -> None:
         """From now on, each run's step size is its first one times this factor."""
@@ -310,11 +230,11 @@ def columns_of(
         return coefficient.set_to(value, settings) if coefficient else {}
 
     extremes = [spec.with_options(changed(float(value))) for value in (values.min(), values.max())]
-    least, greatest = (each.program(each.settings(float(lrs[0]))) for each in extremes)
+    least, greatest = (each.recorded(each.settings(float(lrs[0]))) for each in extremes)
     if least and greatest:
         lr_by_run, by_run = (torch.from_numpy(each).to(surface.device) for each in (lrs, values))
         return ReplayedColumns(
-            spec, (least, greatest), {**settings, "lr": lr_by_run, **changed(by_run)}, by_run == 0
+            (least, greatest), {**settings, "lr": lr_by_run, **changed(by_run)}, by_run == 0
         )
     runs = zip(lrs.tolist(), values.tolist())
     return SteppedColumns([SteppedOptimizer(spec.with_options(changed(x)), lr, surface) for lr, x in runs])

@@ -118,7 +118,12 @@ def _rows(surface: Surface, variant: Variant, rule: Runner) -> Iterator[Tensor]:
     """A row for the start, and one after each step, without end."""
     before = None
     for x, value, gradient in descend(surface, rule, 1, variant.decay):
-        rate = rule.effective_lr(*before) if before else torch.full_like(x, torch.nan)
+        if before is None:
+            rate = torch.full_like(x, torch.nan)
+        elif (stated := rule.effective_lr(x)) is not None:
+            rate = stated
+        else:  # the step divided by its gradient
+            rate = (before[0] - x) / before[1]
         yield torch.cat([x, value[None], gradient, rate, *rule.states(x)])
         before = x, gradient
 

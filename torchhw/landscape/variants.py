@@ -25,8 +25,8 @@ class Variant(NamedTuple):
     def runner(self, surface: Surface) -> Runner:
         """A new runner at the surface's start. Making it checks the settings."""
         settings = self.spec.settings(self.lr)
-        if program := self.spec.program(settings):
-            return ReplayedRule(self.spec, program, settings)
+        if rule := self.spec.recorded(settings):
+            return ReplayedRule(self.spec, rule, settings)
         return SteppedOptimizer(self.spec, self.lr, surface)
 
     def shown_settings(self, runner: Runner) -> dict[str, Any]:

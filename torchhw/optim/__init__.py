@@ -11,7 +11,7 @@ from torch.optim import Optimizer as Optimizer
 from torch.optim import lr_scheduler, swa_utils
 
 from torchhw.optim.base import RuleOptimizer
-from torchhw.optim.calling import RuleError
+from torchhw.optim.compiler.calling import RuleError
 from torchhw.optim.schedule import ExponentialDecay
 from torchhw.optim.spec import OPTIMIZERS
 from torchhw.optim.textbook import GD, AdaGrad, Adam, Momentum, RMSProp

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchhw.optim.compiler.shared_options import AVERAGE, exact_weights
 from torchhw.optim.engine.fewer_bits import unpacked
-from torchhw.optim.engine.step import Group, Stepper
+from torchhw.optim.engine.state import State, stored_state
 from torchhw.optim.engine.tensors import gathered, is_sharded, local_part, scattered
-from torchhw.optim.shared_options import AVERAGE, exact_weights
-from torchhw.optim.state import State, stored_state
+from torchhw.optim.stepping import Group, Stepper
 from torchhw.runtime.torch_private import fully_sharded_modules, is_flat_shard
 
 

@@ -1,9 +1,9 @@
 """The base class that turns an update rule into a `torch.optim.Optimizer`."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 import torch
 from torch import Tensor
@@ -13,13 +13,14 @@ from torch.optim.optimizer import ParamsT
 from torchhw.errors import InputError
 from torchhw.optim import checkpoints, options
 from torchhw.optim.averaging import averages_of, holding
-from torchhw.optim.calling import Rule, signature_of
+from torchhw.optim.compiler.calling import Rule, plain, signature_of
+from torchhw.optim.compiler.recording import Recorder
+from torchhw.optim.compiler.shared_options import SHARED_DEFAULTS
 from torchhw.optim.engine.backends import require_backend
-from torchhw.optim.engine.step import Stepper, require_whole_gradient
 from torchhw.optim.explaining import explanation
-from torchhw.optim.in_backward import BackwardPass, BackwardSteps, step_during
-from torchhw.optim.recording import Recorder
-from torchhw.optim.shared_options import SHARED_DEFAULTS
+from torchhw.optim.in_backward import BackwardPass, Block, has_nothing_left, params_of
+from torchhw.optim.stepping import Stepper, require_whole_gradient
+from torchhw.optim.used_gradient import clear_used
 from torchhw.runtime import torch_private
 from torchhw.runtime.torch_private import optimizer_method
 
@@ -44,7 +45,8 @@ class RuleOptimizer(Optimizer):
             and `ema * average + (1 - ema) * x` after each later one.
         lazy: With a sparse gradient, update only the rows that it has; the others stand still.
         state_bits: 32, 16 or 8: the bits in which each element of a state is stored. Below 32, the states and
-            any half-precision weights are rounded stochastically, and those weights need no remainder.
+            any half-precision weights are rounded stochastically. By default it is 16 for such weights,
+            unless the rule cannot bear that or a loaded checkpoint has 32, and 32 for any others.
         backend: "auto" is a compiled loop on the CPU and a Triton kernel on a GPU. "eager" calls the rule
             itself at every step, so that a breakpoint in it stops there. "tensor" uses torch's operations on
             lists of tensors. "triton" asks for the kernel, and runs CPU tensors under Triton's interpreter.
@@ -89,10 +91,19 @@ class RuleOptimizer(Optimizer):
     # The options that torch's class of the same name lacks, and their usual values.
     _beyond_torch: ClassVar[Mapping[str, Any]] = {}
 
-    _backward_steps: BackwardSteps | None = None
+    _blocks_since_step = 0  # those of `step_in_backward`, since the last call of `step` from outside one
     _holds_average = False
     _is_under_way = False  # whether it has taken a real step, or loaded the states of one
     _is_template = False  # for a distributed checkpoint: see checkpoints.py
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        constructor: Any = vars(cls).get("__init__")
+        if (
+            constructor
+            and getattr(constructor, "__annotations__", {}).get("shared") == Unpack[options.Shared]
+        ):
+            constructor.__signature__ = options.with_shared_spelt_out(constructor)  # for `help`
 
     def __init__(
         self,
@@ -125,11 +136,11 @@ class RuleOptimizer(Optimizer):
         known = {*SHARED_DEFAULTS, *signature.hyperparameters}
         if unknown := given.keys() - known - options.TORCH_OPTIONS:
             raise TypeError(f"{cls.__name__} has no hyperparameter {', '.join(sorted(unknown))}")
-        options.require_honoured(given, known, cls.__name__)
+        options.require_honoured(given, known, cls.__name__, is_new=True)
         defaults = {**SHARED_DEFAULTS, **signature.defaults, **given}
         if missing := [name for name in signature.hyperparameters if name not in defaults]:
             raise TypeError(f"{cls.__name__} needs a value for {', '.join(missing)}")
-        return {name: options.plain(value) for name, value in defaults.items() if name in known}
+        return {name: plain(value) for name, value in defaults.items() if name in known}
 
     @classmethod
     def check(cls, group: Mapping[str, Any]) -> None:
@@ -210,38 +221,41 @@ class RuleOptimizer(Optimizer):
     def _step(self, backward: BackwardPass | None = None) -> None:
         if self._holds_average:
             raise InputError("the parameters hold their average: step outside averaged()")
+        if blocks := self._blocks_since_step:
+            self._blocks_since_step = 0
+            if has_nothing_left(self.param_groups, blocks):
+                return None
+            clear_used(params_of(self.param_groups))
         if self._is_under_way and backward is None:
             return self._stepper.step(self.param_groups, self.state)
         self._undo_template()
         if backward:
             self._is_under_way = True
-            return step_during(backward, self._stepper, self.param_groups, self.state)
+            return backward.step(self._stepper, self.param_groups, self.state)
         self._stepper.step(self.param_groups, self.state)
         self._is_template = checkpoints.is_dummy_step(self.param_groups)
         self._is_under_way = not self._is_template
         if self._is_template:
-            checkpoints.make_template(self.param_groups, self.state, self._beyond_torch)
+            checkpoints.make_template(self.state)
 
     def _undo_template(self) -> None:
         if self._is_template:
-            checkpoints.undo_template(self.param_groups, self.state, self._beyond_torch)
+            checkpoints.undo_template(self.state)
             self._is_template = False
 
-    @torch_private.outside_compiled_graphs
-    def _step_outside_graph(self) -> None:
-        """Step without being traced, or torch.compile would compile again for each new step size."""
-        self._step()
+    # If torch.compile traced the step, it would compile again for each new step size.
+    _step_outside_graph = torch_private.uncompiled(_step)
 
-    @contextmanager
-    def step_in_backward(self) -> Iterator[None]:
+    def step_in_backward(self) -> AbstractContextManager[None]:
         """The backward pass inside this block steps each parameter as soon as its gradient is complete.
 
         That gradient is then freed, so the model's gradients are never in memory all at once. The block takes
         the place of `step` and `zero_grad`, and gives their result. To accumulate gradients, put only the
-        last backward pass inside it.
+        last backward pass inside it. A framework's own `step()` after the block does nothing.
 
         Raises:
-            InputError: Before any weight moves, with `max_grad_norm`, a `GradScaler`, or DDP.
+            InputError: With `max_grad_norm`; from `step()` after several blocks; and from whatever computes
+                with a freed gradient, such as clipping, a `GradScaler` or DDP.
 
         Example:
             >>> import torch
@@ -251,11 +265,9 @@ class RuleOptimizer(Optimizer):
             >>> with optimizer.step_in_backward():
             ...     (x**2).backward()
             >>> x.item(), x.grad
-            (0.5, None)
+            (0.5, UsedGradient(shape=(1,)))
         """
-        self._backward_steps = self._backward_steps or BackwardSteps()
-        with self._backward_steps.of(self):
-            yield
+        return Block(self)
 
     def explain(self) -> str:
         """How each group is stepped and why, the bytes that it takes for each weight, and the generated code.
@@ -269,7 +281,12 @@ class RuleOptimizer(Optimizer):
               takes 12 bytes for each weight: weight 4, gradient 4, momentum_buffer 4
             ...
         """
-        return explanation(self.param_groups, self._stepper.recorder, self.backend)
+        choices = list(map(self._choice_for, self.param_groups))
+        return explanation(self.param_groups, choices, self._stepper.recorder, self.backend)
+
+    def _choice_for(self, group: Mapping[str, Any]) -> str:
+        """For `explain`: the rule that the group follows, if the optimizer has several."""
+        return ""
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients.
@@ -338,9 +355,13 @@ class RuleOptimizer(Optimizer):
             param_group: `"params"`, and any options that differ from the optimizer's.
         """
         if isinstance(param_group, dict):
-            param_group |= {
-                name: options.plain(x) for name, x in param_group.items() if name in self.defaults
-            }
+            param_group |= {name: plain(x) for name, x in param_group.items() if name in self.defaults}
+            options.require_honoured(
+                param_group,
+                self._stepper.recorder.signature.hyperparameters,
+                type(self).__name__,
+                is_new=True,
+            )
             self.check(self.defaults | param_group)
         optimizer_method("add_param_group")(self, param_group)
         try:
@@ -353,15 +374,28 @@ class RuleOptimizer(Optimizer):
         """Refuse now what would fail or go wrong in the first step."""
         if self._stepper.clips([group]):
             require_whole_gradient(group["params"])
+        if group["state_bits"] == 8 and any(map(torch_private.is_flat_shard, group["params"])):
+            raise InputError("the first FSDP cannot save states of 8 bits; use FSDP2, or state_bits=16")
         self._stepper.recorder.try_on(group)
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups, from which torch's optimizer for the same rule can go on too."""
         self._require_trained_weights()
-        saved: dict[str, Any] = optimizer_method("state_dict")(self)
-        left_out = options.TORCHS_SWITCHES if self._is_template else ()
-        for group in saved["param_groups"]:
-            group |= {x: value for x, value in self.torch_options.items() if x not in (*group, *left_out)}
+        numbers = [node.name for node in self._stepper.recorder.states.values() if node.op == "scalar_state"]
+
+        def write(_: Optimizer, saved: dict[str, Any]) -> None:
+            for place, (own, group) in enumerate(zip(self.param_groups, saved["param_groups"])):
+                saved["param_groups"][place] = checkpoints.written_group(
+                    group, self._beyond_torch, self.torch_options
+                )
+                for param, key in zip(own["params"], group["params"]):
+                    if key in saved["state"]:
+                        saved["state"][key] = checkpoints.written_state(
+                            saved["state"][key], param, ["step", *numbers]
+                        )
+
+        with self.register_state_dict_post_hook(write, prepend=True):
+            saved: dict[str, Any] = optimizer_method("state_dict")(self)
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -385,14 +419,24 @@ class RuleOptimizer(Optimizer):
         def take_states(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             others, groups = dict(saved["state"]), list(saved["param_groups"])
             for place, own in enumerate(self.param_groups[: len(groups)]):
-                group = checkpoints.in_order_of_names(groups[place], own, names)
-                groups[place] = group = self._adopt_group(group, own)
+                group = checkpoints.read_group(groups[place], self._beyond_torch)
+                groups[place] = group = self._adopt_group(
+                    checkpoints.in_order_of_names(group, own, names), own
+                )
                 self.check(group)
-                for param, key in zip(own["params"], group["params"]):
-                    if state := others.pop(key, None):
-                        needs_step = self._checkpoints_count_steps
-                        loaded = group | {"params": own["params"]}
-                        states[param] = checkpoints.adopt_state(state, param, loaded, recorder, needs_step)
+                found = {
+                    x: state
+                    for x, key in zip(own["params"], group["params"])
+                    if (state := others.pop(key, None))
+                }
+                if group["state_bits"] is None and any(
+                    checkpoints.has_32_bits(state, recorder.program(group, x)) for x, state in found.items()
+                ):
+                    group["state_bits"] = 32
+                for param, state in found.items():
+                    states[param] = checkpoints.adopt_state(
+                        state, param, group, recorder, self._checkpoints_count_steps
+                    )
             return {"state": others, "param_groups": groups}
 
         with (
@@ -431,7 +475,10 @@ class RuleOptimizer(Optimizer):
         hooked = Optimizer.profile_hook_step(func)
 
         @wraps(func)
-        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            return (hooked if torch_private.step_may_be_observed(self) else func)(self, *args, **kwargs)
+        def step(self: RuleOptimizer, *args: Any, **kwargs: Any) -> Any:
+            is_observed = torch_private.step_may_be_observed(self)
+            if is_observed and (blocks := self._blocks_since_step) and not any((*args, *kwargs.values())):
+                is_observed = not has_nothing_left(self.param_groups, blocks)
+            return (hooked if is_observed else func)(self, *args, **kwargs)
 
         return step

@@ -2,8 +2,9 @@
 
 torch's distributed checkpoints load in another way. `get_state_dict` first takes a *dummy step*, with zero
 gradients and a step size of zero, so that the optimizer makes its states. The state dict is then a
-*template*: `dcp.load` fills in its entries, and refuses a checkpoint that lacks one. So after a dummy step,
-the state dict asks only for what we cannot do without.
+*template*. `dcp.load` refuses a checkpoint that lacks one of its entries, and `set_state_dict` refuses a full
+state dict that has more. So a checkpoint must have the same entries as torch's. An option that only we have
+is therefore written as `{}` while it is off: both functions flatten nested dicts, so they see no entry there.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -14,17 +15,19 @@ import torch
 from torch import Tensor
 
 from torchhw.errors import InputError
-from torchhw.optim.engine import graph
-from torchhw.optim.engine.graph import PACKED, STEPS_TAKEN, Level
-from torchhw.optim.engine.tensors import gathered, stand_in_for, state_dtype
-from torchhw.optim.options import IMPLEMENTATIONS, TORCH_OPTIONS, foreign_options, plain
-from torchhw.optim.recording import Recorder
-from torchhw.optim.shared_options import (
+from torchhw.optim.compiler import graph
+from torchhw.optim.compiler.calling import plain
+from torchhw.optim.compiler.graph import PACKED, STEPS_TAKEN, Level, Program
+from torchhw.optim.compiler.recording import Recorder
+from torchhw.optim.compiler.shared_options import (
     AVERAGE,
     REMAINDER,
     SHARED_DEFAULTS,
 )
-from torchhw.optim.state import State, as_scalar_state, convert_state, stored_state
+from torchhw.optim.compiler.stand_ins import state_dtype
+from torchhw.optim.engine.state import State, as_scalar_state, convert_state, stored_state
+from torchhw.optim.engine.tensors import gathered
+from torchhw.optim.options import IMPLEMENTATIONS, TORCH_OPTIONS, foreign_options
 
 _ONLY_OURS = ("max_grad_norm", "ema", "lazy", "state_bits")
 _USUAL = {name: SHARED_DEFAULTS[name] for name in _ONLY_OURS}
@@ -32,6 +35,42 @@ _TORCH_STATES = frozenset(
     {"acc_delta", "ax", "col_var", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq"}
     | {"momentum_buffer", "mu_product", "prev", "row_var", "square_avg", "step_size", "sum", "variance"}
 )
+
+
+def written_group(
+    group: Mapping[str, Any], beyond_torch: Mapping[str, Any], torchs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A group as a checkpoint holds it: with torch's options, and `{}` for each of ours that is off."""
+    off: dict[str, Any] = {
+        name: {}
+        for name, usual in {**_USUAL, **beyond_torch}.items()
+        if name in group and group[name] == usual
+    }
+    own = {name: value for name, value in group.items() if name != "capturable"}  # torch.compile sets that
+    return {**torchs, **own, **off}
+
+
+def written_state(state: Mapping[str, Any], param: Tensor, keys: Iterable[str]) -> dict[str, Any]:
+    """A parameter's state, with the numbers under these keys in float32: Apple's GPUs have no float64.
+
+    A count that float32 cannot hold exactly, and the numbers of a float64 parameter, stay as they are.
+    """
+    is_double = param.dtype.to_real() == torch.float64
+    numbers = {key: state[key] for key in keys if isinstance(state.get(key), Tensor) and not is_double}
+    return {**state, **{key: x.float() for key, x in numbers.items() if x.float().item() == x.item()}}
+
+
+def read_group(saved: Mapping[str, Any], beyond_torch: Mapping[str, Any]) -> dict[str, Any]:
+    """Undo `written_group`."""
+    ours = {**_USUAL, **beyond_torch}
+    return {**beyond_torch, **{x: value for x, value in saved.items() if not (x in ours and value == {})}}
+
+
+def has_32_bits(state: Mapping[str, Any], program: Program) -> bool:
+    """Whether a saved state holds more than the program would keep of it."""
+    narrow = [state.get(node.name) for node in program.states if node.bits < 32]
+    is_wide = any(isinstance(each, Tensor) and each.dtype == torch.float32 for each in narrow)
+    return is_wide or (REMAINDER in state and program.rounds_weights_randomly)
 
 
 def adopt_group(
@@ -123,7 +162,7 @@ def adopt_state(
         if node.op == "scalar_state" and node.name in state:
             state[node.name] = as_scalar_state(state[node.name])
         elif node.level == Level.REDUCED and node.name in state:
-            start = recorder.starts_by_key(group, stand_in_for(param))[node.name]
+            start = recorder.starts_by_key(group, param)[node.name]
             if state[node.name].shape != start.shape:
                 shapes = f"shape {tuple(state[node.name].shape)}, not {tuple(start.shape)}"
                 raise InputError(f"optimizer state {node.name!r} has {shapes}")
@@ -145,20 +184,14 @@ def is_dummy_step(groups: list[dict[str, Any]]) -> bool:
     return all(x.layout == torch.strided and not x.is_meta and not gathered(x.any()) for x in gradients)
 
 
-def make_template(groups: list[dict[str, Any]], state: State, optional: Mapping[str, Any]) -> None:
-    """Leave out the options of ours that are off, and mark the averages as not yet begun."""
-    for group in groups:
-        for name, usual in {**_USUAL, **optional}.items():
-            if group[name] == usual:
-                del group[name]
+def make_template(state: State) -> None:
+    """Mark the averages as not yet begun."""
     for own in state.values():
         if AVERAGE in own:
             own[AVERAGE].fill_(torch.nan)
 
 
-def undo_template(groups: list[dict[str, Any]], state: State, optional: Mapping[str, Any]) -> None:
-    for group in groups:
-        group |= {name: usual for name, usual in {**_USUAL, **optional}.items() if name not in group}
+def undo_template(state: State) -> None:
     for own in state.values():
         _drop_placeholder(own)
 

@@ -8,29 +8,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchhw.optim.compiler.graph import BLOCK_BYTES, BLOCK_SIZE, G, K, Level, Node, X
+from torchhw.optim.compiler.operations import OPERATIONS
+from torchhw.optim.compiler.recording import Recorder
+from torchhw.optim.compiler.stand_ins import state_dtype
 from torchhw.optim.engine.backends import COMPILED_LOOP, EAGER, TRITON_KERNEL, Route, choose_route
 from torchhw.optim.engine.buckets import halves_of
-from torchhw.optim.engine.fewer_bits import BLOCK_BYTES, BLOCK_SIZE
-from torchhw.optim.engine.graph import G, K, Level, Node, X
-from torchhw.optim.engine.operations import OPERATIONS
-from torchhw.optim.engine.tensors import Precision, is_plain, is_sharded, local_part, state_dtype
-from torchhw.optim.recording import Recorder
+from torchhw.optim.engine.tensors import Precision, is_plain, is_sharded, local_part
 
 _SHORT_NAMES = {X: "x", G: "g", K: "k"}
 
 
-def explanation(groups: list[dict[str, Any]], recorder: Recorder, backend: str) -> str:
-    """A paragraph for each group's parameters of one device and dtype, and then each kernel's source once."""
+def explanation(groups: list[dict[str, Any]], choices: list[str], recorder: Recorder, backend: str) -> str:
+    """A paragraph for each group's parameters that are stepped alike, and then each kernel's source once.
+
+    `choices` names each group's rule, for an optimizer that has several.
+    """
     paragraphs, routes = [], []
-    for index, group in enumerate(groups):
+    for index, (group, choice) in enumerate(zip(groups, choices)):
+        names = dict(zip(group["params"], group.get("param_names", ())))
         alike: dict[Any, list[Tensor]] = defaultdict(list)
         for param in group["params"]:
-            alike[param.device, param.dtype, type(param), recorder.program(group, param)].append(param)
-        for params in alike.values():
-            route = _route(params[0], group, recorder, backend)
-            paragraphs.append("\n  ".join(_paragraph(index, params, route)))
+            route = _route(param, group, recorder, backend)
+            alike[param.device, param.dtype, route.backend, route.reason, route.program.states].append(param)
             routes.append(route)
-    return "\n\n".join([*paragraphs, *dict.fromkeys(filter(None, map(_source, routes)))])
+        for params in alike.values():
+            lines = list(_paragraph(index, params, _route(params[0], group, recorder, backend)))
+            if choice:
+                lines.append(f"follows {choice}" + (" for:" if names else ""))
+                lines += [f"  {names[param]}" for param in params if param in names]
+            paragraphs.append("\n  ".join(lines))
+    return "\n\n".join([*paragraphs, *dict.fromkeys(filter(None, map(_source, dict.fromkeys(routes))))])
 
 
 def _route(param: Tensor, group: Mapping[str, Any], recorder: Recorder, backend: str) -> Route:

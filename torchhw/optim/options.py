@@ -1,14 +1,16 @@
 """Checking an optimizer's options. One that would not be honoured is refused, wherever it is written."""
 
+import inspect
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
-import numpy as np
 from torch import Tensor
+from torch.optim import Optimizer
 
 from torchhw.errors import InputError
+from torchhw.optim.compiler.shared_options import SHARED_DEFAULTS
 
 
 class Range(NamedTuple):
@@ -62,8 +64,19 @@ RULE_OPTIONS = _OFF_AT_ZERO | _NEVER_OFF
 IMPLEMENTATIONS = ("foreach", "fused")  # they choose how torch runs a rule; here the back end does
 UNSUPPORTED = {"capturable": "CUDA graphs", "differentiable": "gradients through a step"}
 TORCH_OPTIONS = RULE_OPTIONS.union(UNSUPPORTED)
-# torch's optimizers cannot load a distributed checkpoint that lacks these keys, so ours write them too.
-TORCHS_SWITCHES = dict.fromkeys(IMPLEMENTATIONS) | dict.fromkeys(UNSUPPORTED, False)
+
+
+class Shared(TypedDict, total=False):
+    """The keyword arguments that every optimizer takes. `RuleOptimizer` describes them."""
+
+    maximize: bool
+    max_grad_norm: float | None
+    ema: float | None
+    lazy: bool
+    state_bits: int | None
+    backend: str
+    foreach: bool | None
+    fused: bool | None
 
 
 def arguments(scope: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,22 +84,26 @@ def arguments(scope: Mapping[str, Any]) -> dict[str, Any]:
 
     Each class lists its arguments in its signature, so that `help` shows them. This spares it a second list.
     """
-    return {name: value for name, value in scope.items() if name not in ("self", "__class__")}
+    own = {name: value for name, value in scope.items() if name not in ("self", "__class__", "shared")}
+    return own | dict(scope["shared"])
 
 
-def plain(value: Any) -> Any:
-    """Turn a setting from numpy or a config file into the plain values that a checkpoint can hold."""
-    if isinstance(value, (np.ndarray, np.generic)):
-        value = value.tolist()
-    is_sequence = isinstance(value, Sequence) and not isinstance(value, (str, bytes))
-    return tuple(map(plain, value)) if is_sequence else value
+def with_shared_spelt_out(constructor: Callable[..., None]) -> inspect.Signature:
+    """A constructor's signature, with each option and its default in place of `**shared`."""
+    signature, defaults = inspect.signature(constructor), SHARED_DEFAULTS | {"backend": "auto"}
+    own = {name: each for name, each in signature.parameters.items() if name != "shared"}
+    shared = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults.get(name), annotation=kind)
+        for name, kind in Shared.__annotations__.items()
+        if name not in own
+    ]
+    return signature.replace(parameters=[*own.values(), *shared])
 
 
-def form_of(value: Any) -> Any:
-    """All about a hyperparameter's value that a recording takes as fixed: its type, length or text."""
-    if isinstance(value, (tuple, list)):
-        return tuple(map(form_of, value))
-    return value if isinstance(value, str) else type(value)
+def switches_of(theirs: type[Optimizer]) -> dict[str, Any]:
+    """The options that choose how one of torch's classes runs. Its checkpoints must have exactly these."""
+    taken = inspect.signature(theirs).parameters
+    return {name: taken[name].default for name in (*IMPLEMENTATIONS, *UNSUPPORTED) if name in taken}
 
 
 def is_scheduled(group: Mapping[str, Any]) -> bool:
@@ -128,7 +145,7 @@ def require_shared_ranges(group: Mapping[str, Any], own: Collection[str]) -> Non
         is_off = group.get(name) is None and name != "weight_decay"
         if name not in own and not is_off:
             require_numbers(name, group[name], allowed)
-    if (bits := group.get("state_bits", 32)) not in (32, 16, 8) or isinstance(bits, Tensor):
+    if (bits := group.get("state_bits")) not in (None, 32, 16, 8) or isinstance(bits, Tensor):
         raise InputError(f"state_bits must be 32, 16 or 8; got {bits!r}")
 
 
@@ -138,7 +155,9 @@ def foreign_options(group: Mapping[str, Any], own: Collection[str]) -> list[str]
     return [name for name in given if name in _NEVER_OFF or group[name]]
 
 
-def require_honoured(group: Mapping[str, Any], own: Collection[str], optimizer: str) -> None:
+def require_honoured(
+    group: Mapping[str, Any], own: Collection[str], optimizer: str, is_new: bool = False
+) -> None:
     """Refuse an option that this optimizer would ignore.
 
     Keys that no optimizer knows are allowed, because schedulers and users keep their own notes in a group.
@@ -146,7 +165,8 @@ def require_honoured(group: Mapping[str, Any], own: Collection[str], optimizer: 
     if foreign := foreign_options(group, own):
         raise InputError(f"{optimizer} has no option {', '.join(foreign)}")
     for name, feature in UNSUPPORTED.items():
-        if group.get(name):
+        # torch.compile writes `capturable` into any group that it sees. A capture itself is refused anyway.
+        if group.get(name) and (is_new or name != "capturable"):
             raise InputError(f"{name}=True is for {feature}, which {optimizer} does not support")
     if "backend" in group:
         raise InputError("backend is an option of the whole optimizer, not of a group")

@@ -19,10 +19,8 @@ from torch.optim import Optimizer
 
 from torchhw.errors import FallbackWarning, InputError, require_choice
 from torchhw.optim.base import RuleOptimizer
-from torchhw.optim.calling import RuleError, signature_of
-from torchhw.optim.engine.graph import Program
-from torchhw.optim.recording import Recorder
-from torchhw.optim.shared_options import SharedOptions, with_shared_options
+from torchhw.optim.compiler.calling import RuleError, signature_of
+from torchhw.optim.recorded import RecordedRule
 from torchhw.optim.textbook import GD, AdaGrad, Adam, Momentum, RMSProp
 from torchhw.optim.torch_optimizers import SGD, Adadelta, Adagrad, Adamax, AdamW, Lion, NAdam, RAdam, RMSprop
 from torchhw.optim.whole_tensor_optimizers import LAMB, Adafactor, Muon
@@ -34,6 +32,8 @@ _BY_NAME = OPTIMIZERS | {
     kind.__name__.lower(): kind
     for kind in (SGD, AdamW, NAdam, RAdam, Adamax, Adadelta, Lion, LAMB, Adafactor, Muon)
 }
+# In any other letter case, these two names mean the textbook's rules.
+_BY_EXACT_NAME = {kind.__name__: kind for kind in (Adagrad, RMSprop)}
 
 OptimizerLike: TypeAlias = "str | Callable[..., Optimizer] | OptimizerSpec"
 OptimizersLike: TypeAlias = "OptimizerLike | Iterable[OptimizerLike] | Mapping[str, OptimizerLike]"
@@ -68,7 +68,9 @@ class OptimizerSpec:
 
     @classmethod
     def _parse(cls, optimizer: object) -> "OptimizerSpec":
-        if isinstance(optimizer, str):
+        if isinstance(optimizer, str) and optimizer in _BY_EXACT_NAME:
+            optimizer = _BY_EXACT_NAME[optimizer]
+        elif isinstance(optimizer, str):
             require_choice("optimizer", optimizer.lower(), _BY_NAME)
             optimizer = _BY_NAME[optimizer.lower()]
         if not callable(optimizer):
@@ -143,23 +145,14 @@ class OptimizerSpec:
         require_no_average(optimizer)
         return {"lr": lr, **self.options, **optimizer.defaults}
 
-    def program(self, settings: Mapping[str, Any]) -> Program | None:
-        """The recording of one step under these settings, which callers can replay or compile.
+    def recorded(self, settings: Mapping[str, Any]) -> RecordedRule | None:
+        """Its rule under these settings, which callers can replay or compile.
 
         It is None for an optimizer that has to be built and stepped: one without an elementwise rule that can
         be recorded, and one for which the user has chosen a back end or fewer bits.
         """
-        if not self.rule_class or self.options.get("backend", "auto") != "auto":
-            return None
-        rule, shared = (
-            Recorder(self.rule_class).elementwise_program(settings),
-            _shared(self.rule_class, settings),
-        )
-        return with_shared_options(rule, shared) if rule and shared.state_bits == 32 else None
-
-    def clips(self, settings: Mapping[str, Any]) -> bool:
-        """Whether its program needs the norm of the whole gradient, for `max_grad_norm`."""
-        return self.rule_class is not None and _shared(self.rule_class, settings).clips
+        is_usual = self.options.get("backend", "auto") == "auto" and settings.get("state_bits") in (None, 32)
+        return RecordedRule.of(self.rule_class, settings) if self.rule_class and is_usual else None
 
 
 def specs_of(optimizers: "OptimizersLike | None") -> list[OptimizerSpec]:
@@ -198,12 +191,8 @@ def _requires_closure(step: Callable[..., Any]) -> bool:
 
 def require_no_average(optimizer: Optimizer) -> None:
     """Refuse `ema` in a function that returns the trained weights, and so never reads their average."""
-    if isinstance(optimizer, RuleOptimizer) and _shared(type(optimizer), optimizer.defaults).averages:
+    if isinstance(optimizer, RuleOptimizer) and optimizer._stepper.averaging([optimizer.defaults]):
         raise InputError("ema would go unused: only a loop of your own can ask the optimizer for its average")
-
-
-def _shared(kind: type[RuleOptimizer], settings: Mapping[str, Any]) -> SharedOptions:
-    return SharedOptions.of(settings, signature_of(kind.rule).hyperparameters)
 
 
 def _name_of(make: object) -> str:

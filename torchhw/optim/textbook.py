@@ -4,15 +4,16 @@ Their states have torch's names, so that checkpoints and tools carry over.
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchhw.errors import InputError
 from torchhw.optim import rules, torch_rules
 from torchhw.optim.base import RuleOptimizer
-from torchhw.optim.options import ADAMS_RANGES, TORCHS_SWITCHES, arguments
+from torchhw.optim.options import ADAMS_RANGES, Shared, arguments, switches_of
 
 
 class GD(RuleOptimizer):
@@ -36,22 +37,15 @@ class GD(RuleOptimizer):
     """
 
     rule = staticmethod(rules.gd)
-    torch_options: ClassVar = {"momentum": 0, "dampening": 0, "nesterov": False, **TORCHS_SWITCHES}
+    torch_options: ClassVar = {
+        "momentum": 0,
+        "dampening": 0,
+        "nesterov": False,
+        **switches_of(torch.optim.SGD),
+    }
 
     def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor,
-        *,
-        weight_decay: float = 0.0,
-        maximize: bool = False,
-        max_grad_norm: float | None = None,
-        ema: float | None = None,
-        lazy: bool = False,
-        state_bits: int = 32,
-        backend: str = "auto",
-        foreach: bool | None = None,
-        fused: bool | None = None,
+        self, params: ParamsT, lr: float | Tensor, *, weight_decay: float = 0.0, **shared: Unpack[Shared]
     ) -> None:
         super().__init__(**arguments(locals()))
 
@@ -83,7 +77,7 @@ class Momentum(RuleOptimizer):
 
     rule = staticmethod(rules.momentum)
     state_names = ("momentum_buffer",)
-    torch_options: ClassVar = {"dampening": 0, "nesterov": False, **TORCHS_SWITCHES}
+    torch_options: ClassVar = {"dampening": 0, "nesterov": False, **switches_of(torch.optim.SGD)}
 
     def __init__(
         self,
@@ -92,14 +86,7 @@ class Momentum(RuleOptimizer):
         momentum: float = 0.9,
         *,
         weight_decay: float = 0.0,
-        maximize: bool = False,
-        max_grad_norm: float | None = None,
-        ema: float | None = None,
-        lazy: bool = False,
-        state_bits: int = 32,
-        backend: str = "auto",
-        foreach: bool | None = None,
-        fused: bool | None = None,
+        **shared: Unpack[Shared],
     ) -> None:
         super().__init__(**arguments(locals()))
 
@@ -141,14 +128,7 @@ class AdaGrad(RuleOptimizer):
         eps: float = 1e-8,
         *,
         weight_decay: float = 0.0,
-        maximize: bool = False,
-        max_grad_norm: float | None = None,
-        ema: float | None = None,
-        lazy: bool = False,
-        state_bits: int = 32,
-        backend: str = "auto",
-        foreach: bool | None = None,
-        fused: bool | None = None,
+        **shared: Unpack[Shared],
     ) -> None:
         super().__init__(**arguments(locals()))
 
@@ -196,14 +176,7 @@ class RMSProp(RuleOptimizer):
         eps: float = 1e-8,
         *,
         weight_decay: float = 0.0,
-        maximize: bool = False,
-        max_grad_norm: float | None = None,
-        ema: float | None = None,
-        lazy: bool = False,
-        state_bits: int = 32,
-        backend: str = "auto",
-        foreach: bool | None = None,
-        fused: bool | None = None,
+        **shared: Unpack[Shared],
     ) -> None:
         super().__init__(**arguments(locals()))
 
@@ -240,7 +213,7 @@ class Adam(RuleOptimizer):
     rule = staticmethod(torch_rules.adam)  # the textbook's rule, with torch's amsgrad and decoupled decay
     state_names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
     ranges = ADAMS_RANGES
-    torch_options = TORCHS_SWITCHES
+    torch_options = switches_of(torch.optim.Adam)
     initial_states = staticmethod(torch_rules.adam_states)
 
     def __init__(
@@ -253,16 +226,9 @@ class Adam(RuleOptimizer):
         amsgrad: bool = False,
         *,
         decoupled_weight_decay: bool = False,
-        maximize: bool = False,
-        max_grad_norm: float | None = None,
-        ema: float | None = None,
-        lazy: bool = False,
-        state_bits: int = 32,
-        backend: str = "auto",
-        foreach: bool | None = None,
-        fused: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
+        **shared: Unpack[Shared],
     ) -> None:
         super().__init__(**arguments(locals()))
 

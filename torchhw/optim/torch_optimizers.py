@@ -1,18 +1,20 @@
 """The optimizers that have torch's names, arguments, defaults and state names, and Lion.
 
-Their rules are in torch_rules.py.
+Their rules are in torch_rules.py. Where torch takes one of the shared options by position, a constructor
+lists it too, and mypy is told to allow that.
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchhw.errors import InputError
 from torchhw.optim import torch_rules
 from torchhw.optim.base import RuleOptimizer
-from torchhw.optim.options import TORCHS_RANGES, TORCHS_SWITCHES, arguments, is_scheduled
+from torchhw.optim.options import TORCHS_RANGES, Shared, arguments, is_scheduled, switches_of
 from torchhw.optim.textbook import Adam
 
 
@@ -46,7 +48,7 @@ class SGD(RuleOptimizer):
     rule = staticmethod(torch_rules.sgd)
     state_names = ("momentum_buffer",)
     ranges = TORCHS_RANGES
-    torch_options = TORCHS_SWITCHES
+    torch_options = switches_of(torch.optim.SGD)
     _checkpoints_count_steps = False
     initial_states = staticmethod(torch_rules.sgd_states)
 
@@ -59,16 +61,9 @@ class SGD(RuleOptimizer):
         weight_decay: float = 0.0,
         nesterov: bool = False,
         *,
-        maximize: bool = False,
-        max_grad_norm: float | None = None,
-        ema: float | None = None,
-        lazy: bool = False,
-        state_bits: int = 32,
-        backend: str = "auto",
-        foreach: bool | None = None,
-        fused: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
+        **shared: Unpack[Shared],
     ) -> None:
         super().__init__(**arguments(locals()))
 
@@ -116,10 +111,10 @@ class Adadelta(RuleOptimizer):
     rule = staticmethod(torch_rules.adadelta)
     state_names = ("square_avg", "acc_delta")
     ranges = TORCHS_RANGES
-    torch_options = TORCHS_SWITCHES
+    torch_options = switches_of(torch.optim.Adadelta)
     _always_counts_steps = True  # torch's does, and cannot resume without the count
 
-    def __init__(
+    def __init__(  # type: ignore[misc]
         self,
         params: ParamsT,
         lr: float | Tensor = 1.0,
@@ -128,15 +123,9 @@ class Adadelta(RuleOptimizer):
         weight_decay: float = 0.0,
         foreach: bool | None = None,
         *,
-        maximize: bool = False,
-        max_grad_norm: float | None = None,
-        ema: float | None = None,
-        lazy: bool = False,
-        state_bits: int = 32,
-        backend: str = "auto",
-        fused: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
+        **shared: Unpack[Shared],
     ) -> None:
         super().__init__(**arguments(locals()))
 
@@ -173,9 +162,9 @@ class Adagrad(RuleOptimizer):
     initial_states = staticmethod(torch_rules.adagrad_states)
     state_names = ("sum",)
     ranges = TORCHS_RANGES
-    torch_options = TORCHS_SWITCHES
+    torch_options = switches_of(torch.optim.Adagrad)
 
-    def __init__(
+    def __init__(  # type: ignore[misc]
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-2,
@@ -185,14 +174,8 @@ class Adagrad(RuleOptimizer):
         eps: float = 1e-10,
         foreach: bool | None = None,
         *,
-        maximize: bool = False,
-        max_grad_norm: float | None = None,
-        ema: float | None = None,
-        lazy: bool = False,
-        state_bits: int = 32,
-        backend: str = "auto",
-        fused: bool | None = None,
         differentiable: bool = False,
+        **shared: Unpack[Shared],
     ) -> None:
         super().__init__(**arguments(locals()))
 
@@ -236,10 +219,10 @@ class RMSprop(RuleOptimizer):
     initial_states = staticmethod(torch_rules.rmsprop_states)
     state_names = ("square_avg", "grad_avg", "momentum_buffer")
     ranges = TORCHS_RANGES
-    torch_options = TORCHS_SWITCHES
+    torch_options = switches_of(torch.optim.RMSprop)
     _always_counts_steps = True  # torch's does, and cannot resume without the count
 
-    def __init__(
+    def __init__(  # type: ignore[misc]
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-2,
@@ -252,13 +235,7 @@ class RMSprop(RuleOptimizer):
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
-        *,
-        max_grad_norm: float | None = None,
-        ema: float | None = None,
-        lazy: bool = False,
-        state_bits: int = 32,
-        backend: str = "auto",
-        fused: bool | None = None,
+        **shared: Unpack[Shared],
     ) -> None:
         super().__init__(**arguments(locals()))
 
@@ -297,15 +274,7 @@ class Lion(RuleOptimizer):
         lr: float | Tensor = 1e-4,
         betas: tuple[float, float] = (0.9, 0.99),
         weight_decay: float = 0.0,
-        *,
-        maximize: bool = False,
-        max_grad_norm: float | None = None,
-        ema: float | None = None,
-        lazy: bool = False,
-        state_bits: int = 32,
-        backend: str = "auto",
-        foreach: bool | None = None,
-        fused: bool | None = None,
+        **shared: Unpack[Shared],
     ) -> None:
         super().__init__(**arguments(locals()))
 
@@ -349,16 +318,9 @@ class AdamW(Adam):
         amsgrad: bool = False,
         *,
         decoupled_weight_decay: bool = True,
-        maximize: bool = False,
-        max_grad_norm: float | None = None,
-        ema: float | None = None,
-        lazy: bool = False,
-        state_bits: int = 32,
-        backend: str = "auto",
-        foreach: bool | None = None,
-        fused: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
+        **shared: Unpack[Shared],
     ) -> None:
         super().__init__(**arguments(locals()))
 
@@ -409,7 +371,7 @@ class NAdam(RuleOptimizer):
     state_names = ("exp_avg", "exp_avg_sq", "mu_product")
     number_states: ClassVar = {"mu_product": 1.0}
     ranges = TORCHS_RANGES
-    torch_options = TORCHS_SWITCHES
+    torch_options = switches_of(torch.optim.NAdam)
 
     def __init__(
         self,
@@ -421,16 +383,9 @@ class NAdam(RuleOptimizer):
         momentum_decay: float = 4e-3,
         decoupled_weight_decay: bool = False,
         *,
-        maximize: bool = False,
-        max_grad_norm: float | None = None,
-        ema: float | None = None,
-        lazy: bool = False,
-        state_bits: int = 32,
-        backend: str = "auto",
-        foreach: bool | None = None,
-        fused: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
+        **shared: Unpack[Shared],
     ) -> None:
         super().__init__(**arguments(locals()))
 
@@ -465,7 +420,7 @@ class RAdam(RuleOptimizer):
     rule = staticmethod(torch_rules.radam)
     state_names = ("exp_avg", "exp_avg_sq")
     ranges = TORCHS_RANGES
-    torch_options = TORCHS_SWITCHES
+    torch_options = switches_of(torch.optim.RAdam)
 
     def __init__(
         self,
@@ -476,16 +431,9 @@ class RAdam(RuleOptimizer):
         weight_decay: float = 0.0,
         decoupled_weight_decay: bool = False,
         *,
-        maximize: bool = False,
-        max_grad_norm: float | None = None,
-        ema: float | None = None,
-        lazy: bool = False,
-        state_bits: int = 32,
-        backend: str = "auto",
-        foreach: bool | None = None,
-        fused: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
+        **shared: Unpack[Shared],
     ) -> None:
         super().__init__(**arguments(locals()))
 
@@ -526,9 +474,9 @@ class Adamax(RuleOptimizer):
     rule = staticmethod(torch_rules.adamax)
     state_names = ("exp_avg", "exp_inf")
     ranges = TORCHS_RANGES
-    torch_options = TORCHS_SWITCHES
+    torch_options = switches_of(torch.optim.Adamax)
 
-    def __init__(
+    def __init__(  # type: ignore[misc]
         self,
         params: ParamsT,
         lr: float | Tensor = 2e-3,
@@ -537,14 +485,8 @@ class Adamax(RuleOptimizer):
         weight_decay: float = 0.0,
         foreach: bool | None = None,
         *,
-        maximize: bool = False,
-        max_grad_norm: float | None = None,
-        ema: float | None = None,
-        lazy: bool = False,
-        state_bits: int = 32,
-        backend: str = "auto",
-        fused: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
+        **shared: Unpack[Shared],
     ) -> None:
         super().__init__(**arguments(locals()))

@@ -1,16 +1,19 @@
 """LAMB, Adafactor and Muon. Their rules are in whole_tensor_rules.py."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping
+from itertools import chain, cycle
+from typing import Any, ClassVar, Unpack
 
+import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from torchhw.errors import InputError, require_count
+from torchhw.errors import InputError, require_choice, require_count
 from torchhw.optim import whole_tensor_rules
 from torchhw.optim.base import RuleOptimizer
-from torchhw.optim.options import FINITE, NON_NEGATIVE, TORCHS_RANGES, Range, arguments
+from torchhw.optim.muon_groups import groups_of
+from torchhw.optim.options import FINITE, NON_NEGATIVE, TORCHS_RANGES, Range, Shared, arguments, switches_of
 
 
 class LAMB(RuleOptimizer):
@@ -25,7 +28,9 @@ class LAMB(RuleOptimizer):
         betas: (b1, b2): the shares of Adam's `m` and `v` that each step keeps.
         eps: Keeps the divisor above zero.
         weight_decay: Adds `weight_decay * x` to the direction.
-        maximize, max_grad_norm, ema, lazy, state_bits, backend: See `RuleOptimizer`.
+        trust_ratio: Without it the ratio is 1, which is AdamW. Turn it off for a group of biases and norms:
+            a tensor that starts at zero could otherwise grow only by the share `lr` in each step.
+        maximize, max_grad_norm, ema, lazy, state_bits, backend, foreach, fused: See `RuleOptimizer`.
 
     Example:
         >>> import torch
@@ -49,12 +54,8 @@ class LAMB(RuleOptimizer):
         eps: float = 1e-6,
         weight_decay: float = 0.0,
         *,
-        maximize: bool = False,
-        max_grad_norm: float | None = None,
-        ema: float | None = None,
-        lazy: bool = False,
-        state_bits: int = 32,
-        backend: str = "auto",
+        trust_ratio: bool = True,
+        **shared: Unpack[Shared],
     ) -> None:
         super().__init__(**arguments(locals()))
 
@@ -79,7 +80,7 @@ class Adafactor(RuleOptimizer):
         eps: The least divisor, by default the precision of the arithmetic; and the least size of the weights.
         d: The largest root mean square that `u` may have.
         weight_decay: Each step also multiplies x by `1 - lr * weight_decay`.
-        maximize, max_grad_norm, ema, lazy, state_bits, backend, foreach: See `RuleOptimizer`.
+        maximize, max_grad_norm, ema, lazy, state_bits, backend, foreach, fused: See `RuleOptimizer`.
 
     Example:
         >>> import torch
@@ -100,7 +101,7 @@ class Adafactor(RuleOptimizer):
         "eps": NON_NEGATIVE._replace(length=2),
         "d": Range("finite and at least 1", lambda value: 1 <= value < math.inf),
     }
-    torch_options: ClassVar = {"foreach": None}
+    torch_options = switches_of(torch.optim.Adafactor)
 
     def __init__(
         self,
@@ -110,14 +111,7 @@ class Adafactor(RuleOptimizer):
         eps: tuple[float | None, float] = (None, 1e-3),
         d: float = 1.0,
         weight_decay: float = 0.0,
-        *,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        max_grad_norm: float | None = None,
-        ema: float | None = None,
-        lazy: bool = False,
-        state_bits: int = 32,
-        backend: str = "auto",
+        **shared: Unpack[Shared],
     ) -> None:
         super().__init__(**arguments(locals()))
 
@@ -128,10 +122,13 @@ class Muon(RuleOptimizer):
         velocity = momentum * velocity + (1 - momentum) * g
         x = x * (1 - lr * weight_decay) - lr * scale * orthogonalised(velocity)
 
-    That suits a network's hidden matrices only. So given a module, its embeddings, its output layer and all
-    that is not a matrix go into a second group, with `use_muon=False`, which takes AdamW's rule. The output
-    layer is what `get_output_embeddings()` returns, if the module has that, or else the last layer that it
-    registered with a matrix. A group with `use_muon=False` may also set AdamW's `betas` and `eps`.
+    That suits a network's hidden matrices only. So given a module, its embeddings, its output layers and all
+    that is not a matrix go into a second group, which takes AdamW's rule. Its norms and biases do not decay.
+    `explain()` shows the choice. A group of your own may set:
+
+    - `use_muon=False` for AdamW's rule, and with it `betas`, `eps`, and `decay_vectors=False`;
+    - `matrices`, for tensors of more than two dimensions: a convolution's "filters" or "transposed filters"
+      are one matrix with a row for each output channel, and a "stack" has a matrix for each expert.
 
     Args:
         params: A module, the matrices to optimize, or groups of parameters with options of their own.
@@ -145,7 +142,9 @@ class Muon(RuleOptimizer):
         adjust_lr_fn: With "match_rms_adamw", `scale` is `0.2 * sqrt(max(height, width))`, so that AdamW's
             step sizes suit. With None or "original", it is `sqrt(max(1, height / width))`.
         adamw_lr: The step size of the groups with `use_muon=False`; by default `lr`.
-        maximize, max_grad_norm, ema, lazy, state_bits, backend: See `RuleOptimizer`.
+        adamw: Patterns such as "head.*", for the names of a module's further parameters that take AdamW.
+        muon: Patterns for matrices that take Muon's rule, although they would usually not.
+        maximize, max_grad_norm, ema, lazy, state_bits, backend, foreach, fused: See `RuleOptimizer`.
 
     Example:
         >>> from torch import nn
@@ -160,7 +159,13 @@ class Muon(RuleOptimizer):
     initial_states = staticmethod(whole_tensor_rules.muon_states)
     state_names = ("momentum_buffer", "exp_avg", "exp_avg_sq")
     ranges: ClassVar = TORCHS_RANGES | {"ns_coefficients": FINITE._replace(length=3)}
-    _beyond_torch: ClassVar = {"use_muon": True, "betas": (0.9, 0.999), "maximize": False}
+    _beyond_torch: ClassVar = {
+        "use_muon": True,
+        "matrices": None,
+        "betas": (0.9, 0.999),
+        "decay_vectors": True,
+        "maximize": False,
+    }
     _adamw_defaults: Mapping[str, Any] = {}
 
     def __init__(
@@ -176,24 +181,24 @@ class Muon(RuleOptimizer):
         adjust_lr_fn: str | None = None,
         *,
         adamw_lr: float | Tensor | None = None,
-        maximize: bool = False,
-        max_grad_norm: float | None = None,
-        ema: float | None = None,
-        lazy: bool = False,
-        state_bits: int = 32,
-        backend: str = "auto",
+        adamw: str | Iterable[str] = (),
+        muon: str | Iterable[str] = (),
+        **shared: Unpack[Shared],
     ) -> None:
         options = arguments(locals())
-        del options["adamw_lr"]
+        del options["adamw_lr"], options["adamw"], options["muon"]
         self._adamw_defaults = {"eps": 1e-8} | ({} if adamw_lr is None else {"lr": adamw_lr})
-        options["params"] = _groups_of(params) if isinstance(params, nn.Module) else params
+        if isinstance(params, nn.Module):
+            options["params"] = groups_of(params, adamw, muon)
+        elif adamw or muon:
+            raise InputError("adamw and muon sort the parameters of a module; pass the module itself")
         super().__init__(**options)
         del self.defaults["betas"]  # a scheduler that found it there would cycle it instead of the momentum
         if adamw_lr is not None and all(group["use_muon"] for group in self.param_groups):
             raise InputError("adamw_lr would go unused: pass a module, or a group with use_muon=False")
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add parameters. Unless the group has `use_muon=False`, they must be real matrices.
+        """Add parameters. Unless the group has `use_muon=False`, they must hold real matrices.
 
         Args:
             param_group: `"params"`, and any options that differ from the optimizer's.
@@ -208,10 +213,10 @@ class Muon(RuleOptimizer):
 
     def _check_parameters(self, group: Mapping[str, Any]) -> None:
         for param in group["params"] if group["use_muon"] else ():
-            if param.dim() != 2 or param.is_complex():
+            if param.dim() < 2 or (param.dim() > 2 and not group["matrices"]) or param.is_complex():
                 raise InputError(
                     f"Muon only supports 2D parameters of real numbers; got the shape {tuple(param.shape)};"
-                    " pass the module itself, or put that parameter in a group with use_muon=False"
+                    " pass the module itself, or give its group `matrices` or use_muon=False"
                 )
         super()._check_parameters(group)
 
@@ -224,28 +229,40 @@ class Muon(RuleOptimizer):
         """
         super().check(group)
         require_count("ns_steps", group["ns_steps"], 0, 99)
+        if group["matrices"] is not None:
+            require_choice("matrices", group["matrices"], [x for x in whole_tensor_rules.CHANNELS_AT if x])
         if group["adjust_lr_fn"] not in (None, "original", "match_rms_adamw"):
             raise InputError(
                 f"adjust_lr_fn must be None, original or match_rms_adamw; got {group['adjust_lr_fn']!r}"
             )
 
-    def _adopt_group(self, saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-        return super()._adopt_group({**self._beyond_torch, **saved}, own)
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As `RuleOptimizer.load_state_dict`.
+
+        Args:
+            state_dict: One from release 0.3 may have sorted a module's parameters otherwise. Its groups then
+                replace this optimizer's, so that each weight goes on under the rule that it had.
+        """
+        own_groups, saved = self.param_groups, state_dict["param_groups"]
+        own = {
+            name: x for group in own_groups for name, x in zip(group.get("param_names", ()), group["params"])
+        }
+        names = [list(group.get("param_names", ())) for group in saved if "decay_vectors" not in group]
+        if own and len(names) == len(saved) and sorted(own) == sorted(chain(*names)):
+            self.param_groups = [
+                group | {"params": [own[name] for name in each], "param_names": each}
+                for group, each in zip(cycle(own_groups), names)
+            ]
+        try:
+            super().load_state_dict(state_dict)
+        except BaseException:
+            self.param_groups = own_groups
+            raise
+
+    def _choice_for(self, group: Mapping[str, Any]) -> str:
+        if group["use_muon"]:
+            return "Muon's rule" + (f" (matrices={group['matrices']!r})" if group["matrices"] else "")
+        return "AdamW's rule" + ("" if group["decay_vectors"] else " (no decay for vectors)")
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_adamw_defaults": self._adamw_defaults}
-
-
-def _groups_of(model: nn.Module) -> list[dict[str, Any]]:
-    """The hidden matrices, and everything else."""
-    with_matrices = [
-        x for x in model.modules() if any(param.dim() == 2 for param in x.parameters(recurse=False))
-    ]
-    named_output = getattr(model, "get_output_embeddings", lambda: None)()
-    outer: list[nn.Module] = [x for x in with_matrices if isinstance(x, (nn.Embedding, nn.EmbeddingBag))]
-    outer += with_matrices[-1:] if named_output is None else [named_output]
-    not_hidden = {param for module in outer for param in module.parameters(recurse=False)}
-    groups: dict[bool, list[tuple[str, Tensor]]] = {True: [], False: []}
-    for name, param in model.named_parameters():
-        groups[param.dim() == 2 and not param.is_complex() and param not in not_hidden].append((name, param))
-    return [{"params": params, "use_muon": use_muon} for use_muon, params in groups.items() if params]

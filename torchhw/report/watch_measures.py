@@ -4,7 +4,8 @@ Reading a tensor from an accelerator makes the host wait, so a step is measured 
 
 1. Before the step, `MeasuredStep` copies the weights, and takes the norms and a fixed sample of the elements
    of each parameter, its gradient and its state. These stay on the device.
-2. After the step, `finish` does the same for the change in the weights.
+2. After the step, `finish` does the same for the change in the weights. If they are rounded stochastically,
+   that change is mostly noise, so the step before rounding is measured instead, in the first stage.
 3. `values` brings all of it to the host at once, and works out the curves and histograms there.
 
 The effective learning rate is the factor by which a step multiplies the gradient. To find it, the optimizer's
@@ -25,20 +26,16 @@ from torch.optim import Optimizer
 
 from torchhw import optim
 from torchhw.optim import RuleOptimizer
-from torchhw.optim.engine.analysis import effective_rate
-from torchhw.optim.engine.fewer_bits import unpacked
-from torchhw.optim.engine.graph import STEPS_TAKEN, G, Node, X, in_order
-from torchhw.optim.engine.operations import replay
-from torchhw.optim.engine.tensors import is_sharded, state_dtype
-from torchhw.optim.recording import Recorder
-from torchhw.optim.shared_options import (
-    GRADIENT_NORM,
+from torchhw.optim.recorded import (
     SHARED_DEFAULTS,
-    SharedOptions,
+    RecordedRule,
+    Replay,
     exact_weights,
-    with_shared_options,
+    is_sharded,
+    read_state,
+    state_dtype,
+    step_before_rounding,
 )
-from torchhw.optim.state import stored_state
 from torchhw.report.tensorboard import Histogram
 
 _SAMPLE_SIZE = 1024  # the median of so many is within about 2 percentiles of the true one
@@ -46,7 +43,6 @@ _GOLDEN_SECTION = (math.sqrt(5) - 1) / 2
 _BUCKETS_PER_DECADE = 5
 
 _Values = dict[str, float | Histogram]  # by TensorBoard's tag
-_Samples = Mapping[Node, np.ndarray]  # of the weights, the gradient and the states
 _LaterArray = Callable[[], np.ndarray]  # gives a value that may still be on the device
 _LaterNumber = Callable[[], float]
 
@@ -54,7 +50,7 @@ _LaterNumber = Callable[[], float]
 class MeasuredStep:
     """One step's measurements. Create it when the gradients are ready, and call `finish` after the step."""
 
-    def __init__(self, optimizer: Optimizer, rates: "RateReader") -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self._readback = optimizer, _Readback()
         # GradScaler sets these on torch's fused optimizers, which unscale and skip steps by themselves.
         scale, overflow = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
@@ -63,14 +59,23 @@ class MeasuredStep:
         self._gradient_norm: _LaterNumber = lambda: math.nan
         self._lrs: dict[int, _LaterNumber] = {}
         self._params: dict[Tensor, _MeasuredParameter] = {}
+        norms = {
+            param: _norm(_dense(param.grad, like=param))
+            for group in optimizer.param_groups
+            for param in group["params"]
+            if param.grad is not None and param.numel()
+        }
+        whole_norm = torch.nn.utils.get_total_norm(norms.values())
         for index, group in enumerate(optimizer.param_groups):
             if group.get("lr") is not None:
                 self._lrs[index] = self._readback.number(group["lr"])
-            rate = rates.of_group(group, self._readback)
-            for param in dict.fromkeys(group["params"]):
-                if param.grad is not None and param.numel():
-                    state = optimizer.state.get(param, {})
-                    self._params[param] = _MeasuredParameter(param, state, rate, self._readback)
+            rates = _GroupRates(optimizer, group, self._readback)
+            for param in filter(norms.__contains__, dict.fromkeys(group["params"])):
+                state = optimizer.state.get(param, {})
+                descent = step_before_rounding(optimizer, group, param, whole_norm)
+                self._params[param] = _MeasuredParameter(
+                    param, state, norms[param], descent, rates, self._readback
+                )
 
     def finish(self) -> None:
         """Measure the update. With sharded parameters, every rank must call this."""
@@ -95,43 +100,58 @@ class _MeasuredParameter:
     """One parameter's part of a `MeasuredStep`."""
 
     def __init__(
-        self, param: Tensor, state: Mapping[str, Any], rate: "_GroupRate", readback: "_Readback"
+        self,
+        param: Tensor,
+        state: Mapping[str, Any],
+        gradient_norm: Tensor,
+        descent: Tensor | None,
+        rates: "_GroupRates",
+        readback: "_Readback",
     ) -> None:
-        self._rate, self._readback = rate, readback
-        gradient = _dense(param.grad, like=param)
-        self._gradient_norm = readback.number(_norm(gradient))
-        self._samples: dict[Node, _LaterArray] = {G: readback.array(_sample(gradient))}
-        del gradient  # if it is a sparse gradient's dense copy, free it before the weights are copied
-
-        self._weights = _dense(exact_weights(param.detach(), state), like=param).clone()
-        self._weight_norm = readback.number(_norm(self._weights))
-        self._samples[X] = readback.array(_sample(self._weights))
-        for node in rate.states:
-            if isinstance(stored := stored_state(state, node.name), Tensor):
-                self._samples[node] = readback.array(_sample(_dense(unpacked(stored, param), like=param)))
-        self._scalar_states = {
-            node: readback.number(state.get(node.name, node.value)) for node in rate.scalar_states
-        }
+        """`descent` is `x - new x`, if that is known already."""
+        self._rates, self._rule, self._readback = rates, rates.rule_for(param), readback
+        self._gradient_norm = readback.number(gradient_norm)
+        self._gradient = readback.array(_sample(_dense(param.grad, like=param)))
+        weights = _dense(exact_weights(param.detach(), state), like=param)
+        self._weight_norm, self._x = readback.number(_norm(weights)), readback.array(_sample(weights))
+        self._weights = weights.clone() if descent is None else None
+        if descent is not None:
+            self._note(descent)
+        self._states: dict[str, Callable[[], Any]] = {}
+        for key in ("step", *self._rule.state_keys) if self._rule else ():
+            if isinstance(value := read_state(state, key, param), Tensor) and value.dim():
+                self._states[key] = readback.array(_sample(_dense(value, like=param)))
+            elif value is not None:
+                self._states[key] = readback.number(value)
 
     def finish(self, param: Tensor, state: Mapping[str, Any]) -> None:
-        after = _dense(exact_weights(param.detach(), state), like=param)
-        descent = self._weights.to(after.dtype).sub_(after)
+        if self._weights is not None:
+            after = _dense(exact_weights(param.detach(), state), like=param)
+            self._note(self._weights.to(after.dtype).sub_(after))
+            self._weights = None
+
+    def _note(self, descent: Tensor) -> None:
         self._update_norm = self._readback.number(_norm(descent))
         self._descent = self._readback.array(_sample(descent))
-        del self._weights
+
+    def _effective_lrs(self, gradient: np.ndarray, clipped_norm: float) -> np.ndarray:
+        if self._rule:
+            start = {key: later() for key, later in self._states.items()}
+            replay, x = Replay(self._rule, self._rates.settings, start), torch.from_numpy(self._x())
+            replay.step(x, torch.from_numpy(gradient), x.new_tensor(clipped_norm))
+            if (rate := replay.effective_lr(x)) is not None:
+                return np.asarray(rate)
+        return np.extract(gradient != 0, self._rates.sign * self._descent() / gradient)
 
     def values(self, scale: float, clipped_norm: float) -> _Values:
-        before = {node: sample() for node, sample in self._samples.items()}
-        before[G] = before[G] / scale
-        scalar_states = {node: scalar_state() for node, scalar_state in self._scalar_states.items()}
-        rates = self._rate.of_elements(before, scalar_states, self._descent(), clipped_norm)
-
+        gradient = self._gradient() / scale
+        rates = self._effective_lrs(gradient, clipped_norm)
         values: _Values = {"gradient_norm": self._gradient_norm() / scale}
         if self._weight_norm() != 0:  # biases often start at zero
             values["update_ratio"] = self._update_norm() / self._weight_norm()
         if rates.size:
             values["effective_lr"] = float(np.median(rates))
-        elements = {"gradient": before[G], "update_ratio": self._descent() / before[X], "effective_lr": rates}
+        elements = {"gradient": gradient, "update_ratio": self._descent() / self._x(), "effective_lr": rates}
         for kind, sample in elements.items():
             if histogram := _log_histogram(sample):
                 values[f"log10_{kind}"] = histogram
@@ -207,86 +227,36 @@ _EQUAL_RULES: dict[type[Optimizer], type[RuleOptimizer]] = {
     torch.optim.Adamax: optim.Adamax,
     torch.optim.Adadelta: optim.Adadelta,
 }
-_ONLY_OURS = ("max_grad_norm", "ema", "lazy", "state_bits")  # torch's optimizers ignore these keys in a group
+_ONLY_OURS = ("max_grad_norm", "lazy")  # torch's optimizers ignore these keys in a group
 
 
-class _GroupRate:
-    """A group's effective learning rate, measured as `(x - new x) / g` wherever the gradient is not zero."""
+class _GroupRates:
+    """What a group's effective learning rates depend on, as it is before the step."""
 
-    # The states that `of_elements` needs, which must be sampled before the step.
-    states: tuple[Node, ...] = ()
-    scalar_states: tuple[Node, ...] = ()
+    def __init__(self, optimizer: Optimizer, group: Mapping[str, Any], readback: "_Readback") -> None:
+        self.sign, self._kind = -1 if group.get("maximize") else 1, _rule_of(optimizer)
+        ignored = (
+            "params",
+            "param_names",
+            "ema",
+            *(() if isinstance(optimizer, RuleOptimizer) else _ONLY_OURS),
+        )
+        self._group = SHARED_DEFAULTS | {name: value for name, value in group.items() if name not in ignored}
+        self._later = {
+            name: _as_it_is_now(value, readback) for name, value in self._group.items() if self._kind
+        }
+        self._rules: dict[tuple[int, torch.dtype], RecordedRule | None] = {}
 
-    def __init__(self, group: Mapping[str, Any]) -> None:
-        self._sign = -1 if group.get("maximize") else 1
-
-    def of_elements(
-        self, before: _Samples, scalar_states: Mapping[Node, float], descent: np.ndarray, gradient_norm: float
-    ) -> np.ndarray:
-        """Each sampled element's rate. `descent` is `x - new x`, and `gradient_norm` is for clipping."""
-        has_gradient = before[G] != 0
-        return np.asarray(self._sign * descent[has_gradient] / before[G][has_gradient])
-
-
-class _ReplayedRate(_GroupRate):
-    """The rate that a rule's `effective_lr` returns, or else the factor on the gradient in its recording."""
-
-    def __init__(
-        self, kind: type[RuleOptimizer], recorder: Recorder, group: Mapping[str, Any], readback: "_Readback"
-    ) -> None:
-        super().__init__(group)
-        own = recorder.signature.hyperparameters
-        shared = SharedOptions.of(group, own)._replace(averages=False)
-        program = with_shared_options(recorder.recording(group).program, shared)
-        self._later = {name: _as_it_is_now(group[name], readback) for name in (*own, *SHARED_DEFAULTS)}
-        self._rate = effective_rate(program)
-        self._stated = None if kind.effective_lr is RuleOptimizer.effective_lr else kind.effective_lr
-        updates = dict(program.updates) if self._stated else {}
-        self._new_states = [updates[node] for node in recorder.states.values() if node in updates]
-        self._nodes = in_order(filter(None, [self._rate, *self._new_states]))
-        self.states = tuple(node for node in self._nodes if node.op == "state")
-        self.scalar_states = (STEPS_TAKEN, *(node for node in self._nodes if node.op == "scalar_state"))
+    def rule_for(self, param: Tensor) -> RecordedRule | None:
+        """The rule to replay on a sample of the parameter, if there is one that can be."""
+        key = param.dim(), param.dtype
+        if key not in self._rules:
+            self._rules[key] = RecordedRule.of(self._kind, self._group, param) if self._kind else None
+        return self._rules[key]
 
     @cached_property
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         return {name: later() for name, later in self._later.items()}
-
-    def of_elements(
-        self, before: _Samples, scalar_states: Mapping[Node, float], descent: np.ndarray, gradient_norm: float
-    ) -> np.ndarray:
-        zeros = np.zeros_like(descent)  # for a state that does not exist yet
-        inputs = {node: torch.from_numpy(before.get(node, zeros)) for node in (X, G, *self.states)}
-        values = replay(
-            self._nodes, {**inputs, **scalar_states}, self._settings | {GRADIENT_NORM: gradient_norm}
-        )
-        rate = None
-        if self._stated:
-            states = [torch.from_numpy(zeros) + values[node] for node in self._new_states]
-            rate = self._stated(*states, k=int(scalar_states[STEPS_TAKEN]) + 1, **self._settings)
-        if rate is None and self._rate:
-            rate = values[self._rate]
-        if rate is None:
-            return super().of_elements(before, scalar_states, descent, gradient_norm)
-        return np.asarray(zeros + (rate.numpy() if isinstance(rate, Tensor) else rate))
-
-
-class RateReader:
-    """Finds each group's effective learning rate: from the optimizer's rule, if it follows one of ours."""
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._kind = _rule_of(optimizer)
-        self._recorder = Recorder(self._kind) if self._kind else None
-        is_ours = isinstance(optimizer, RuleOptimizer)
-        self._switched_off = {} if is_ours else {name: SHARED_DEFAULTS[name] for name in _ONLY_OURS}
-
-    def of_group(self, group: Mapping[str, Any], readback: "_Readback") -> _GroupRate:
-        """The rate in the step that the group is about to take."""
-        if not (self._kind and self._recorder):
-            return _GroupRate(group)
-        group = {**SHARED_DEFAULTS, **group, **self._switched_off}
-        if not self._recorder.elementwise_program(group):  # such a rule cannot be replayed on a sample
-            return _GroupRate(group)
-        return _ReplayedRate(self._kind, self._recorder, group, readback)
 
 
 def _rule_of(optimizer: Optimizer) -> type[RuleOptimizer] | None:
@@ -301,7 +271,9 @@ def _as_it_is_now(setting: Any, readback: "_Readback") -> Callable[[], Any]:
     if isinstance(setting, (tuple, list)):
         parts = [_as_it_is_now(part, readback) for part in setting]
         return lambda: tuple(part() for part in parts)
-    return readback.number(setting) if isinstance(setting, Tensor) else lambda: setting
+    return (
+        readback.number(setting) if isinstance(setting, Tensor) and setting.numel() == 1 else lambda: setting
+    )
 
 
 class _Readback:

@@ -7,7 +7,6 @@ It writes the results to a `_Log`, which it shares with any other watcher of the
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
 from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -17,11 +16,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchhw.errors import InputError, require_count
-from torchhw.optim.engine.tensors import is_sharded
+from torchhw.optim.recorded import is_sharded
 from torchhw.report.tensorboard import EventFile, Histogram
-from torchhw.report.watch_measures import MeasuredStep, RateReader, steps_taken
+from torchhw.report.watch_measures import MeasuredStep, steps_taken
 from torchhw.runtime.ranks import Ranks
-from torchhw.runtime.torch_private import outside_compiled_graphs
+from torchhw.runtime.torch_private import uncompiled
 from torchhw.storage.files import PathLike, require_writable
 
 if TYPE_CHECKING:
@@ -109,7 +108,6 @@ class _Watcher:
         self._model, self._optimizer, self._destination = model, optimizer, log
         on_the_cpu = all(param.is_cpu for param in self._params())
         self._every = every or (EVERY_ON_THE_CPU if on_the_cpu else EVERY_ELSEWHERE)
-        self._rates = RateReader(optimizer)
         self._step = start  # the number of the step that is running, or else of the next
         self._is_stepping = False
         self._measured: MeasuredStep | None = None
@@ -120,8 +118,8 @@ class _Watcher:
         if Ranks.current().is_first:
             self._log = self._closing.enter_context(_Log.shared(self._destination, self))
             self._names(self._log)  # reserve them now, so that they do not depend on who steps first
-        self._closing.enter_context(self._optimizer.register_step_pre_hook(_uncompiled(self._before_step)))
-        self._closing.enter_context(self._optimizer.register_step_post_hook(_uncompiled(self._after_step)))
+        self._closing.enter_context(self._optimizer.register_step_pre_hook(uncompiled(self._before_step)))
+        self._closing.enter_context(self._optimizer.register_step_post_hook(uncompiled(self._after_step)))
 
     def __exit__(self, *error: object) -> None:
         self._measured = None
@@ -155,14 +153,14 @@ class _Watcher:
 
         def measuring(*args: Any, **kwargs: Any) -> Any:
             loss = closure(*args, **kwargs)
-            if self._measured is None:
-                _uncompiled(self._measure)()
+            if self._is_stepping and self._measured is None:  # the closure may have stepped in backward
+                uncompiled(self._measure)()
             return loss
 
         return measuring
 
     def _measure(self) -> None:
-        self._measured = MeasuredStep(self._optimizer, self._rates)
+        self._measured = MeasuredStep(self._optimizer)
 
     def _after_step(self, *_: Any) -> None:
         if not self._is_stepping:  # a subclass's `step` that calls its parent's runs the hooks twice
@@ -183,16 +181,6 @@ class _Watcher:
         }
         names.update(_parameter_names(self._model, self._optimizer).items())
         return {key: log.reserve(name, self, type(self._optimizer).__name__) for key, name in names.items()}
-
-
-def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Hide a hook from torch.compile, which would otherwise compile again for each new count of steps."""
-    outside: Callable[..., Any] = outside_compiled_graphs(partial(function))  # it refuses a bound method
-
-    def call(*args: Any) -> Any:
-        return (outside if torch.compiler.is_compiling() else function)(*args)
-
-    return call
 
 
 class _Log:

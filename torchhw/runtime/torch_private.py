@@ -8,7 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import profiler
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 
 from torchhw.errors import describe, warn_of_fallback
-
-Method = Callable[[Any], None]
 
 
 def _warn_of_change(error: Exception) -> None:
@@ -40,9 +39,11 @@ def _find(*names: str, substitutes: Any) -> Any:
 without_function_overrides, with_function_overrides = _find(
     "_C.DisableTorchFunction", "_C._EnableTorchFunction", substitutes=(nullcontext, nullcontext)
 )
-# `torch.compiler.disable`, without the second that it takes to import the compiler.
-outside_compiled_graphs: Callable[[Method], Method] = _find(
-    "_disable_dynamo", substitutes=torch.compiler.disable
+_disable_compiler = _find("_disable_dynamo", substitutes=torch.compiler.disable)
+# `without_memory(kind, shape, dtype=…, device=…)` makes a tensor of a subclass that needs no storage.
+without_memory = _find(
+    "Tensor._make_wrapper_subclass",
+    substitutes=lambda kind, shape, **where: torch.empty((), **where).expand(shape).as_subclass(kind),
 )
 # Whether autograd made this a tensor of zeros that has no memory.
 is_lazily_zero = _find("Tensor._is_zerotensor", substitutes=lambda tensor: not tensor.data_ptr())
@@ -92,9 +93,54 @@ def is_flat_shard(param: Tensor) -> bool:
     return getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False)
 
 
-def saved_factor(node: Any) -> Tensor | None:
-    """The second operand that a product's or quotient's node in the autograd graph has saved."""
-    return getattr(node, "_saved_other", None)
+def has_fast_bfloat16_products() -> bool:
+    """Whether torch multiplies bfloat16 matrices on the CPU with instructions made for that."""
+    return bool(torch.backends.mkldnn.enabled) and _onednn_has_bfloat16()
+
+
+@cache
+def _onednn_has_bfloat16() -> bool:
+    # oneDNN also says yes where it emulates the instructions, so the processor is asked as well.
+    in_hardware = any(present for name, present in torch.cpu.get_capabilities().items() if "bf16" in name)
+    ask_onednn = getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", torch.backends.mkldnn.is_available)
+    return in_hardware and ask_onednn()
+
+
+def shard_of(sharded: Any) -> Any:
+    """This rank's part of a DTensor. Unlike `to_local`, this runs no operation on it."""
+    return sharded._local_tensor
+
+
+def set_shard(sharded: Any, shard: Tensor) -> None:
+    sharded._local_tensor = shard
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep torch.compile from tracing a function, without the second that it takes to import the compiler."""
+    outside = _disable_compiler(partial(function))  # it refuses a bound method
+
+    def call(*args: Any) -> Any:
+        return (outside if torch.compiler.is_compiling() else function)(*args)
+
+    return call
+
+
+def never_compiled_alone(method: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compile may trace this method as part of its caller, but does not compile it by itself."""
+    try:
+        frames = torch._C._dynamo.eval_frame
+        skipping = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(method.__code__, skipping)
+    except (AttributeError, TypeError) as error:
+        _warn_of_change(error)
+        return uncompiled(method)
+    return method
+
+
+def leave_mode(mode: TorchFunctionMode) -> None:
+    """Leave a mode, unless Ctrl-C has struck while torch had it off its stack."""
+    if getattr(torch.overrides, "_get_current_function_mode", lambda: mode)() is mode:
+        mode.__exit__(None, None, None)
 
 
 def fully_sharded_modules() -> list[nn.Module]:

@@ -3,7 +3,6 @@
 import errno
 import os
 import secrets
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,7 +21,10 @@ def require_writable(path: PathLike) -> None:
         if target.exists() and not target.is_file():
             raise InputError(f"{path} is not a regular file")
         target.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=target.parent).close()
+        # On Windows, `tempfile` takes a refusal for a name that is in use, and tries others for hours.
+        probe = _draft_of(target)
+        probe.open("x").close()
+        probe.unlink()
 
 
 @contextmanager
@@ -30,7 +32,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a draft to write, which takes the place of `path` only if the block succeeds."""
     require_writable(path)
     target = Path(path).resolve()  # through a link, as open() would
-    draft = target.with_name(f".{secrets.token_hex(6)}{target.suffix}")
+    draft = _draft_of(target)
     try:
         with _blaming(Path(path)):
             draft.touch()
@@ -42,6 +44,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
             draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _draft_of(target: Path) -> Path:
+    return target.with_name(f".{secrets.token_hex(6)}{target.suffix}")
 
 
 @contextmanager

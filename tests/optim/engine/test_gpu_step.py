@@ -37,7 +37,10 @@ def test_it_compiles_to_wide_rounded_code_without_local_memory(make, drive, arch
     program = backend_of(optimizer).program
     code = ptx(gpu_step.step_source(program, Precision.of(x, x)), architecture)
     # A thread takes eight numbers of each tensor in its block, which are 128 bits in half precision.
-    words = {node: 2 if x.itemsize == 4 or node.op == "state" else 1 for node in program.tensors}
+    words = {
+        node: 2 if x.itemsize == 4 or (node.op == "state" and node.bits == 32) else 1
+        for node in program.tensors
+    }
     assert len(re.findall(r"ld\.global\S*\.v4\.b32", code)) == sum(words.values())
     assert len(re.findall(r"st\.global\S*\.v4\.b32", code)) == sum(words[node] for node in program.changes)
     assert not re.search(r"\.local|\.approx|div\.full|\.ftz", code)

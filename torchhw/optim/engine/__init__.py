@@ -1,1 +1,1 @@
-"""What makes a rule fast: it is recorded once, and each back end runs the recording."""
+"""Running a program on a model's tensors: the plans, their buckets, and the back ends."""

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from torchhw.optim.engine.graph import Node, Program
-from torchhw.optim.engine.tensors import real_size
+from torchhw.optim.compiler.graph import Node, Program
+from torchhw.optim.compiler.stand_ins import real_size
 from torchhw.runtime.jit import kernel
 
 START, SIZE, FIRST_ADDRESS = 0, 1, 2

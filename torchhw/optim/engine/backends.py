@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from torchhw.errors import InputError, describe, require_choice, warn_of_fallback
-from torchhw.optim.engine import graph
+from torchhw.optim.compiler import graph
+from torchhw.optim.compiler.graph import BLOCK_BYTES, BLOCK_SIZE, STEPS_TAKEN, G, Level, Program, X
+from torchhw.optim.compiler.shared_options import GRADIENT_NORM, REMAINDER
+from torchhw.optim.compiler.stand_ins import sample_values, shape_of, trial_shape
 from torchhw.optim.engine.eager import EagerStep
-from torchhw.optim.engine.fewer_bits import BLOCK_BYTES, BLOCK_SIZE, store_randomly, unpacked
+from torchhw.optim.engine.fewer_bits import store_randomly, unpacked
 from torchhw.optim.engine.foreach import ForeachStep
-from torchhw.optim.engine.graph import STEPS_TAKEN, G, Level, Program, X
-from torchhw.optim.engine.tensors import Precision, sample_values, shape_of, trial_shape
-from torchhw.optim.shared_options import GRADIENT_NORM, REMAINDER
+from torchhw.optim.engine.tensors import Precision
 
 BACKENDS = ("auto", "tensor", "triton", "eager")
 _OLDEST_GPU = (8, 0)  # the compute capability from which Triton supports NVIDIA's
@@ -112,8 +113,10 @@ def _route(
         raise InputError(f"backend 'triton' cannot be used: {reason}")
     candidates = []
     if not program.is_elementwise:
-        if reason or asked != "auto" or device.type != "cpu" or program.streams:
-            reason = reason or "reductions are compiled only for the CPU's loop, without stochastic rounding"
+        if reason or asked != "auto" or device.type != "cpu":
+            reason = reason or "reductions are compiled only for the CPU's loop"
+        elif program.packed and program.has_rows:
+            reason = "blocks of 8-bit codes take no notice of rows"
         else:
             candidates.append((COMPILED_PASSES, program, _CPU))
     else:
@@ -207,8 +210,10 @@ def _trial_tensors(program: Program, precision: Precision) -> list[Tensor]:
                 values = (values + 1.5) * (1e-6 if node.name == REMAINDER else 0.4)
             tensors.append(values.to(getattr(torch, precision.stored(node))))
             if node in program.packed:
-                tensors[-1] = torch.zeros(-(-size // BLOCK_SIZE), BLOCK_BYTES, dtype=torch.uint8, device=_CPU)
-                store_randomly(tensors[-1], values, 0, 0)
+                tensors[-1] = torch.zeros(
+                    -(-values.numel() // BLOCK_SIZE), BLOCK_BYTES, dtype=torch.uint8, device=_CPU
+                )
+                store_randomly(tensors[-1], values, 0, 0, node.is_divisor)
     for node in program.scalar_states:
         starts = [9.0, 2.0] if node is STEPS_TAKEN else [node.value] * 2
         tensors += [torch.tensor(start, dtype=torch.float64, device=_CPU) for start in starts]

@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchhw.optim.compiler.graph import G, Node, Program, X, in_order
+from torchhw.optim.compiler.operations import replay
+from torchhw.optim.compiler.stand_ins import state_dtype
 from torchhw.optim.engine.backends import choose_route
 from torchhw.optim.engine.eager import EagerStep, without_autocast
-from torchhw.optim.engine.graph import G, Node, Program, X, in_order
-from torchhw.optim.engine.operations import replay
-from torchhw.optim.engine.tensors import Precision, is_plain, staged, state_dtype
+from torchhw.optim.engine.tensors import Precision, is_plain, staged
+from torchhw.runtime.scratch import scratch
 from torchhw.runtime.torch_private import layout_check, public_layout_check
 
 
@@ -78,7 +80,7 @@ class StagedBucket:
 
 
 class MatrixBucket:
-    """Matrices of one shape, under a rule such as Muon's. Products of small matrices are quicker in a stack.
+    """Tensors of one shape, under a rule such as Muon's. Products of small matrices are quicker in a stack.
 
     One elementwise pass writes the matrix function's inputs into a stack, as if they were parameters. The
     function takes the whole stack. A second pass then reads its results as if they were the gradients.
@@ -101,13 +103,14 @@ class MatrixBucket:
         (node,) = self.program.matrix_functions
         values = replay(in_order(node.operands[1:]), {}, settings)
         with without_autocast(stack.device):
-            results = node.function(stack.squeeze(0), *(values[number] for number in node.operands[1:]))
-        own = self._by_node(tensors) | {G: results.reshape(stack.shape).unbind()}
+            results = node.function(stack, *(values[number] for number in node.operands[1:]))
+        own = self._by_node(tensors) | {G: results.unbind()}
         self.after.step(_tensors_for(self.after.program, own), settings)
 
     def _first_pass(self, tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         own = self._by_node(tensors)
-        stack = own[X][0].new_empty(self.count, *own[X][0].shape, dtype=state_dtype(own[X][0].dtype))
+        first = own[X][0]
+        stack = scratch("stack", (self.count, *first.shape), state_dtype(first.dtype), first.device)
         # Both passes would advance the count of steps, so the first gets a copy of it.
         own |= {node: [each.clone() for each in own[node]] for node in self.program.scalar_states}
         return stack, _tensors_for(self.before.program, own | {X: stack.unbind()})

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchhw.optim.compiler.graph import BLOCK_SIZE, Program
 from torchhw.optim.engine.address_table import (
     GRADIENT_ADDRESS,
     SIZE,
@@ -21,8 +22,6 @@ from torchhw.optim.engine.address_table import (
     RecordLayout,
 )
 from torchhw.optim.engine.cpu_source import advance_kernel, compile_update
-from torchhw.optim.engine.fewer_bits import BLOCK_SIZE
-from torchhw.optim.engine.graph import Program
 from torchhw.optim.engine.tensors import Precision
 from torchhw.runtime.intrinsics import ACCESS, CACHE_LINE, prefetch
 from torchhw.runtime.jit import range_kernel

@@ -12,8 +12,9 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from torchhw.optim.compiler.graph import BLOCK_SIZE
 from torchhw.optim.engine import fewer_bits
-from torchhw.optim.engine.fewer_bits import BLOCK_SIZE, Integers, random_bits
+from torchhw.optim.engine.fewer_bits import Integers, random_bits
 
 _LANES = 32  # integers of 16 bits in the widest registers. LLVM divides them among narrower ones
 _I8, _I16, _I32 = ir.IntType(8), ir.IntType(16), ir.IntType(32)
@@ -116,7 +117,7 @@ decode, write_format = intrinsic(_decode), intrinsic(_write_format)
 
 
 @cache
-def write_codes(stream: int) -> Any:
+def write_codes(stream: int, is_divisor: bool) -> Any:
     """`write(floats, block, its first place, step)` fills a block that has its format already."""
 
     def write(typing: Any, floats: Any, block: Any, place: Any, step: Any) -> Any:
@@ -130,7 +131,7 @@ def write_codes(stream: int) -> Any:
             for first in range(0, BLOCK_SIZE, _LANES):
                 noise = random_bits(places + first, _last_16_bits(builder, step), stream)
                 upper, lower = _halves(builder, floats, first)
-                codes = fewer_bits.encode(upper, lower, noise, offset, layout)
+                codes = fewer_bits.encode(upper, lower, noise, offset, layout, is_divisor)
                 builder.store(
                     builder.trunc(codes.value, _CODES), _pointer(builder, block, _CODES, first), align=1
                 )

@@ -11,17 +11,16 @@ For Momentum in float32 they read, with the names spelled out:
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchhw.optim.compiler.graph import BLOCK_BYTES, BLOCK_SIZE, K, Level, Node, Program
+from torchhw.optim.compiler.operations import OPERATIONS
 from torchhw.optim.engine import cpu_fewer_bits
 from torchhw.optim.engine.address_table import RecordLayout
-from torchhw.optim.engine.fewer_bits import BLOCK_BYTES, BLOCK_SIZE
-from torchhw.optim.engine.graph import K, Level, Node, Program
-from torchhw.optim.engine.operations import OPERATIONS
 from torchhw.optim.engine.tensors import Precision
 from torchhw.runtime.intrinsics import ACCESS, stack_words
 from torchhw.runtime.jit import helper, kernel, summing_helper
@@ -80,57 +79,79 @@ def compile_update(program: Program, precision: Precision) -> Generated:
 
 def update_lines(program: Program, precision: Precision) -> list[str]:
     """The body of `update`. With 8-bit states, `start` must be the first element of a block."""
+    inside = element_lines(program, precision, program.nodes) + store_lines(program, precision)
+    return buffer_lines(program) + record_lines(program) + over_elements(program, inside, stores=True)
+
+
+def buffer_lines(program: Program) -> list[str]:
+    """A block's format depends on all its new values, so they wait on the stack until the block is done."""
+    return [f"{_address(program, node)}_floats = stack_words({BLOCK_SIZE // 2})" for node in program.packed]
+
+
+def record_lines(program: Program) -> list[str]:
+    """Read the addresses and the factors from a parameter's record."""
     layout, names = RecordLayout.of(program), program.names
-    address = {node: f"a{layout.addresses[node]}" for node in program.tensors}
-    before = [f"{address[x]} = load_int64(record, {layout.addresses[x]})" for x in program.tensors]
-    before += [f"{names[node]} = real(load_float64(record, {word}))" for node, word in layout.factors.items()]
+    lines = [f"{_address(program, x)} = load_int64(record, {layout.addresses[x]})" for x in program.tensors]
+    lines += [f"{names[node]} = real(load_float64(record, {word}))" for node, word in layout.factors.items()]
     if program.streams:
-        before.append(f"step = np.int64(load_float64(record, {layout.factors[K]}))")
+        lines.append(f"step = np.int64(load_float64(record, {layout.factors[K]}))")
+    return lines
 
-    inside = []
-    for node in program.nodes:
-        if node in program.packed:
-            own = address[node]
-            code = f"load_uint8({own}_block, i - first)"
-            inside.append(f"{names[node]} = real(decode({code}, {own}_offset, {own}_layout))")
-        elif node in program.tensors:
-            inside.append(f"{names[node]} = real(load_{precision.stored(node)}({address[node]}, i))")
-        elif node.level == Level.ELEMENT:
-            inside.append(f"{names[node]} = {_expression(node, names)}")
-    for old, new in program.changes.items():
-        if old in program.packed:
-            inside.append(f"store_float32({address[old]}_floats, i - first, {names[new]})")
-        elif old in program.streams:
-            store = f"store_randomly_{precision.stored(old)}_{program.streams[old]}"
-            inside.append(f"{store}({address[old]}, i, {names[new]}, step)")
+
+def element_lines(program: Program, precision: Precision, nodes: Iterable[Node]) -> list[str]:
+    """Load or compute those of the nodes that have a value for the element `i`."""
+    lines = []
+    for node in (node for node in nodes if node.level == Level.ELEMENT):
+        if node.operands:
+            value = _expression(node, program.names)
+        elif node in program.packed:
+            own = _address(program, node)
+            value = f"real(decode(load_uint8({own}_block, i - first), {own}_offset, {own}_layout))"
         else:
-            inside.append(f"store_{precision.stored(old)}({address[old]}, i, {names[new]})")
+            value = f"real(load_{precision.stored(node)}({_address(program, node)}, i))"
+        lines.append(f"{program.names[node]} = {value}")
+    return lines
+
+
+def store_lines(program: Program, precision: Precision) -> list[str]:
+    """Write the new values of the element `i`."""
+    lines = []
+    for old, new in program.changes.items():
+        own, value = _address(program, old), program.names[new]
+        if old in program.packed:
+            lines.append(f"store_float32({own}_floats, i - first, {value})")
+        elif old in program.streams:
+            lines.append(
+                f"store_randomly_{precision.stored(old)}_{program.streams[old]}({own}, i, {value}, step)"
+            )
+        elif old.level == Level.ELEMENT:
+            lines.append(f"store_{precision.stored(old)}({own}, i, {value})")
+    return lines
+
+
+def over_elements(program: Program, inside: list[str], stores: bool) -> list[str]:
+    """The loop from `start` to `stop` around the lines for one element; with 8-bit states, by blocks."""
     if not program.packed:
-        return before + loop("i in range(start, stop)", inside)
-
-    return before + _by_blocks(program, precision, address, inside)
-
-
-def _by_blocks(
-    program: Program, precision: Precision, address: dict[Node, str], inside: list[str]
-) -> list[str]:
-    """The loops of a rule with 8-bit states, around the lines for one element.
-
-    A block's format depends on all its new values, so they wait on the stack until the block is done.
-    """
-    changed = {address[node]: program.streams[node] for node in program.packed if node in program.changes}
+        return loop("i in range(start, stop)", inside)
     block = [f"end = min(stop, first + {BLOCK_SIZE})"]
-    for own in (address[node] for node in program.tensors if node in program.packed):
+    for own in (_address(program, node) for node in program.packed):
         block.append(f"{own}_block = {own} + first // {BLOCK_SIZE} * {BLOCK_BYTES}")
         block.append(f"{own}_offset = load_uint16({own}_block + {BLOCK_SIZE}, 0)")
         block.append(f"{own}_layout = load_uint16({own}_block + {BLOCK_SIZE}, 1)")
     block += loop("i in range(first, end)", inside)
-    filling = [f"store_float32({own}_floats, i, 0)" for own in changed]
-    block += loop(f"i in range(end - first, {BLOCK_SIZE})", filling)
+    changed = {_address(program, node): node for node in program.packed if stores and node in program.changes}
+    block += loop(
+        f"i in range(end - first, {BLOCK_SIZE})", [f"store_float32({own}_floats, i, 0)" for own in changed]
+    )
     block += [f"write_format({own}_floats, {own}_block)" for own in changed]
-    block += [f"write_codes_{n}({own}_floats, {own}_block, first, step)" for own, n in changed.items()]
-    buffers = [f"{own}_floats = stack_words({BLOCK_SIZE // 2})" for own in changed]
-    return buffers + loop(f"first in range(start, stop, {BLOCK_SIZE})", block)
+    for own, node in changed.items():
+        write = f"write_codes_{program.streams[node]}_{node.is_divisor:d}"
+        block.append(f"{write}({own}_floats, {own}_block, first, step)")
+    return loop(f"first in range(start, stop, {BLOCK_SIZE})", block)
+
+
+def _address(program: Program, tensor: Node) -> str:
+    return f"a{program.tensors.index(tensor)}"
 
 
 def loop(head: str, body: list[str]) -> list[str]:
@@ -158,7 +179,7 @@ def generate(arguments: str, lines: list[str], real: str) -> Generated:
     scope |= {"stack_words": stack_words, "add_in_any_order": _add_in_any_order}
     for name, dtype, stream in re.findall(r"(store_randomly_(\w+)_(\d+))", source):
         scope[name] = cpu_fewer_bits.store_randomly(dtype, int(stream))
-    for name, stream in re.findall(r"(write_codes_(\d+))", source):
-        scope[name] = cpu_fewer_bits.write_codes(int(stream))
+    for name, stream, is_divisor in re.findall(r"(write_codes_(\d+)_(\d))", source):
+        scope[name] = cpu_fewer_bits.write_codes(int(stream), is_divisor == "1")
     exec(source, scope)  # made of fixed templates, numbered names and floats: no outside text
     return Generated(helper(scope["generated"], key=digest), digest)

@@ -4,7 +4,8 @@ A sparse gradient is a list of *entries*, each a row's number and its values. On
 entries, which have to be added up before the rule sees them. `_link_entries` finds those, without sorting.
 
 Threads then divide the distinct rows. The dense step's generated `update` finds its tensors through a record
-of addresses. So for each row, a thread points a private copy of that record at the row, and calls `update`.
+of addresses. So for each row, a thread points a private copy of that record at the row's gradient, and calls
+`update` on the row's elements.
 """
 
 import math
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchhw.optim.compiler.graph import Program
 from torchhw.optim.engine.address_table import (
     FIRST_ADDRESS,
     GRADIENT_ADDRESS,
@@ -25,7 +27,6 @@ from torchhw.optim.engine.address_table import (
 )
 from torchhw.optim.engine.cpu import run_over_range
 from torchhw.optim.engine.cpu_source import advance_kernel, compile_update
-from torchhw.optim.engine.graph import Program
 from torchhw.optim.engine.tensors import Precision
 from torchhw.runtime.intrinsics import ACCESS, CACHE_LINE, prefetch, stack_words
 from torchhw.runtime.jit import helper, kernel, range_kernel
@@ -107,12 +108,12 @@ def _rows_kernel(program: Program, precision: Precision) -> Any:
     load, store, _ = ACCESS[precision.working]
     item_bytes = tuple(getattr(torch, precision.stored(x)).itemsize for x in program.tensors)
 
-    def point_at(own: int, record: int, element: int, value: int) -> None:
-        """Give `own` the addresses in `record`, moved on to `element`, or for the gradient to `value`."""
-        for place in range(len(item_bytes)):
-            word = FIRST_ADDRESS + place
-            skipped = value if word == GRADIENT_ADDRESS else element
-            _store_word(own, word, _load_word(record, word) + skipped * item_bytes[place])
+    gradient_bytes = item_bytes[1]
+
+    def update_row(own: int, element: int, size: int, gradient: int) -> None:
+        """Step `size` elements from this one on, whose gradients begin at the address `gradient`."""
+        _store_word(own, GRADIENT_ADDRESS, gradient - element * gradient_bytes)
+        update(own, element, element + size)
 
     def sum_entries(total: int, size: int, values: int, entry: int, nexts: int, width: int) -> None:
         """Write to `total` the sum of `size` values from this entry and from each later one of its row."""
@@ -129,27 +130,26 @@ def _rows_kernel(program: Program, precision: Precision) -> Any:
         own, total = stack_words(words), stack_words(_PIECE)
         for word in range(words):
             _store_word(own, word, _load_word(record, word))
+        values = _load_word(record, GRADIENT_ADDRESS)
         for place in range(start, stop):
             # Ask the processor to fetch a row that is needed a little later.
             coming = _load_word(firsts, min(place + _ROWS_AHEAD, stop - 1))
-            point_at(own, record, _load_word(rows, coming) * width, coming * width)
             for tensor in range(len(item_bytes)):
-                for offset in range(0, min(_BYTES_AHEAD, width * item_bytes[tensor]), CACHE_LINE):
-                    prefetch(_load_word(own, FIRST_ADDRESS + tensor) + offset)
+                word, row_bytes = FIRST_ADDRESS + tensor, width * item_bytes[tensor]
+                row = coming if word == GRADIENT_ADDRESS else _load_word(rows, coming)
+                for offset in range(0, min(_BYTES_AHEAD, row_bytes), CACHE_LINE):
+                    prefetch(_load_word(record, word) + row * row_bytes + offset)
 
             entry = _load_word(firsts, place)
             element = _load_word(rows, entry) * width
             if _load_word(nexts, entry) == _NONE:  # the row's only entry is its gradient
-                point_at(own, record, element, entry * width)
-                update(own, 0, width)
+                update_row(own, element, width, values + entry * width * gradient_bytes)
                 continue
             for done in range(0, width, _PIECE):  # otherwise add its entries up, a piece at a time
                 size = min(_PIECE, width - done)
-                point_at(own, record, element + done, done)
-                sum_entries(total, size, _load_word(own, GRADIENT_ADDRESS), entry, nexts, width)
-                _store_word(own, GRADIENT_ADDRESS, total)
-                update(own, 0, size)
+                sum_entries(total, size, values + done * gradient_bytes, entry, nexts, width)
+                update_row(own, element + done, size, total)
 
     key = f"{digest}_{words * WORD_BYTES}_{'_'.join(map(str, item_bytes))}"
-    point_at, sum_entries = helper(point_at, key), helper(sum_entries, key)
+    update_row, sum_entries = helper(update_row, key), helper(sum_entries, key)
     return range_kernel(update_rows, key)

@@ -24,12 +24,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchhw.optim.engine.tensors import as_shard_of, is_packed, local_part
+from torchhw.optim.compiler.graph import BLOCK_BYTES, BLOCK_SIZE
+from torchhw.optim.engine.tensors import as_shard_of, cut, first_place, is_packed, local_part, parts_of
 
-BLOCK_SIZE, BLOCK_BYTES = 256, 260
 _MOST_SHIFT = 5
 _HAS_SIGN = 8  # the bit of a block's layout that says that its codes have signs
-_INFINITY = 0x7F80  # the upper half of float32's infinity
+_ALL_16 = 0xFFFF  # `& _ALL_16` makes wider integers wrap round as those of 16 bits do
+# The upper half of a float32 has its sign, 8 bits of exponent and 7 of fraction.
+_WITHOUT_SIGN, _INFINITY, _DOUBLING = 0x7FFF, 0x7F80, 0x80
+_SIGN_OF_CODE = 0x80
 # Each stream of random numbers has its own multiplier. They were chosen so that their multiples spread evenly
 # over the 65,536 values, each alone and any two together.
 _STRIDES = (46073, 19147, 40447, 47061, 46395, 18373, 38755, 24811, 40755)
@@ -41,13 +44,14 @@ def random_bits(place: Any, step: Any, stream: int) -> Any:
     From place to place they look independent. From step to step they spread evenly, so that the errors of
     many small updates cancel instead of adding up as a random walk.
     """
-    scrambled = place * 0x88B5 & 0xFFFF
-    return (((scrambled ^ scrambled >> 7) + step) & 0xFFFF) * _STRIDES[stream % len(_STRIDES)] & 0xFFFF
+    scrambled = (place * 0x88B5) & _ALL_16
+    turn = ((scrambled ^ (scrambled >> 7)) + step) & _ALL_16
+    return (turn * _STRIDES[stream % len(_STRIDES)]) & _ALL_16
 
 
 def round_to_bfloat16(bits: Any, is_number: Any, noise: Any) -> Any:
     """Round a float32's bit pattern to a bfloat16's. A NaN gets no noise, which could overflow it to zero."""
-    return (bits + noise.where(is_number, 0)) >> 16 & 0xFFFF
+    return ((bits + noise.where(is_number, 0)) >> 16) & _ALL_16
 
 
 def round_to_float16(bits: Any, is_number: Any, noise: Any) -> Any:
@@ -55,9 +59,9 @@ def round_to_float16(bits: Any, is_number: Any, noise: Any) -> Any:
     size = bits & 0x7FFFFFFF
     exponent = size >> 23
     normal = size - (112 << 23)  # the two exponents' biases differ by 112
-    subnormal = (size & 0x7FFFFF | 0x800000) >> (113 - exponent.clamp(max=113)).clamp(max=31)
+    subnormal = ((size & 0x7FFFFF) | 0x800000) >> (113 - exponent.clamp(max=113)).clamp(max=31)
     half = ((normal.where(exponent > 112, subnormal) + (noise >> 3)) >> 13).clamp(max=0x7C00)
-    return half.where(is_number, 0x7E00) | bits >> 16 & 0x8000
+    return half.where(is_number, 0x7E00) | ((bits >> 16) & 0x8000)
 
 
 ROUNDINGS = {"bfloat16": round_to_bfloat16, "float16": round_to_float16}
@@ -66,17 +70,21 @@ ROUNDINGS = {"bfloat16": round_to_bfloat16, "float16": round_to_float16}
 def extents(upper: Any) -> tuple[Any, Any, Any]:
     """Three measures of a float's upper half, whose maxima over a block tell `block_format` what it holds.
 
-    They are its size, its smallness and its sign. Each wraps round to about 0 for the numbers that must not
-    count: an infinity has no size or sign, and a zero no smallness.
+    The numbers that must not count are dropped without a comparison: their measure overflows 16 bits, and
+    wraps round to about 0. Only an infinity or a NaN overflows when its exponent rises by one.
     """
-    doubled = upper + upper  # which drops the sign
-    return doubled + 0x100 & 0xFFFF, 0 - doubled & 0xFFFF, upper + 0x80 & upper
+    twice = upper + upper  # which pushes the sign out
+    size = (twice + 2 * _DOUBLING) & _ALL_16  # largest for the largest finite number
+    smallness = (0 - twice) & _ALL_16  # largest for the smallest number that is not zero
+    sign = (upper + _DOUBLING) & upper  # its first bit is set for a finite negative number
+    return size, smallness, sign
 
 
 def block_format(size: Any, smallness: Any, sign: Any) -> tuple[Any, Any]:
     """A block's offset and layout, from the maxima of its `extents`."""
-    above_largest = (size.clamp(min=0x100) - 0xFE) >> 1
-    smallest, has_sign = (0xFFFF - smallness >> 1) + 1, sign >> 15
+    # Undo the measures, which gives upper halves again.
+    above_largest = (size.clamp(min=2 * _DOUBLING) - 2 * (_DOUBLING - 1)) >> 1
+    smallest, has_sign = ((_ALL_16 - smallness) >> 1) + 1, sign >> 15
     last = _last_finite_code(has_sign)
     too_fine = (
         _rounded_up(above_largest, bits) >= (smallest >> bits) + last for bits in range(1, _MOST_SHIFT)
@@ -85,25 +93,33 @@ def block_format(size: Any, smallness: Any, sign: Any) -> tuple[Any, Any]:
     return _rounded_up(above_largest, shift).clamp(min=last) - last, shift + _HAS_SIGN * has_sign
 
 
-def encode(upper: Any, lower: Any, noise: Any, offset: Any, layout: Any) -> Any:
-    """The code for the two halves of a float32. Like the two functions above, it stays within 16 bits."""
-    shift, has_sign = layout & _HAS_SIGN - 1, layout >> 3
-    size = upper & 0x7FFF
-    dropped = upper << 16 - shift & 0xFFFF | lower >> shift
+def encode(upper: Any, lower: Any, noise: Any, offset: Any, layout: Any, is_divisor: bool) -> Any:
+    """The code for the two halves of a float32. Like the two functions above, it stays within 16 bits.
+
+    A number that is too small for its block's codes must not lengthen a step. So it becomes 0, unless it
+    belongs to a divisor: then it gets the smallest code, 1.
+    """
+    shift, has_sign = _read_layout(layout)
+    size = upper & _WITHOUT_SIGN
+    dropped = ((upper << (16 - shift)) & _ALL_16) | (lower >> shift)  # the first 16 of the bits that go
     code = ((size >> shift) + (dropped > noise).int()).clamp(min=offset) - offset
-    # A number too small for the codes becomes 0 in a block with signs. In a block without signs it may be a
-    # divisor, so it gets the smallest code, 1.
-    code = code.clamp(min=size.clamp(max=1 - has_sign)).clamp(max=_last_finite_code(has_sign) + 1)
-    return code | upper >> 8 & 0x80
+    if is_divisor:
+        code = code.clamp(min=size.clamp(max=1))
+    return code.clamp(max=_last_finite_code(has_sign) + 1) | ((upper >> 8) & _SIGN_OF_CODE)
 
 
 def decode(code: Any, offset: Any, layout: Any) -> Any:
     """The bit pattern of the float32 that a code stands for."""
-    shift, has_sign = layout & _HAS_SIGN - 1, layout >> 3
+    shift, has_sign = _read_layout(layout)
     last = _last_finite_code(has_sign)
-    size = code & last + 1
-    bits = ((size + offset) << shift + 16).where(size > 0, 0).where(size <= last, _INFINITY << 16)
-    return bits | code << 24 & has_sign << 31
+    size = code & (last + 1)
+    bits = ((size + offset) << (shift + 16)).where(size > 0, 0).where(size <= last, _INFINITY << 16)
+    return bits | ((code << 24) & (has_sign << 31))
+
+
+def _read_layout(layout: Any) -> tuple[Any, Any]:
+    """A block's shift, and 1 if its codes have signs."""
+    return layout & (_HAS_SIGN - 1), layout >> 3
 
 
 def _last_finite_code(has_sign: Any) -> Any:
@@ -148,31 +164,45 @@ def unpacked(stored: Tensor, param: Tensor) -> Tensor:
     """Unpack an 8-bit state into floats in its parameter's shape. Any other state is returned as it is."""
     if not is_packed(stored):
         return stored
-    blocks, shape = local_part(stored, param).reshape(-1, BLOCK_BYTES), local_part(param, param).shape
-    offset, layout = blocks[:, BLOCK_SIZE:].contiguous().view(torch.int16).int().split(1, dim=1)
-    bits = decode(blocks[:, :BLOCK_SIZE].int(), offset, layout)
-    return as_shard_of(param, bits.view(torch.float32).flatten()[: shape.numel()].view(shape))
+    stored, like = local_part(stored, param), local_part(param, param)
+    floats = torch.empty(like.shape, dtype=torch.float32, device=stored.device)
+    for rows in parts_of(floats):
+        blocks, part = cut(stored, rows, floats).reshape(-1, BLOCK_BYTES), cut(floats, rows, floats).view(-1)
+        offset, layout = blocks[:, BLOCK_SIZE:].contiguous().view(torch.int16).int().split(1, dim=1)
+        part[:] = (
+            decode(blocks[:, :BLOCK_SIZE].int(), offset, layout).view(torch.float32).flatten()[: len(part)]
+        )
+    return as_shard_of(param, floats)
 
 
 def store_randomly(
-    target: Tensor, values: Tensor, step: int, stream: int, places: Tensor | None = None
+    target: Tensor, values: Tensor, step: int, stream: int, is_divisor: bool, places: Tensor | int = 0
 ) -> None:
     """Round `values` into a half-precision tensor, or into a contiguous one of blocks.
 
-    `places` are the elements' own within their parameter, if `values` is only a part of that.
+    If they are only a part of their parameter, `places` has each one's place in it, or that of the first.
     """
-    values = values.float().contiguous().view(-1)
-    places = torch.arange(len(values), device=values.device) if places is None else places
-    bits, noise = values.view(torch.int32), random_bits((places & 0xFFFF).int(), step & 0xFFFF, stream)
+    for rows in parts_of(values):
+        floats = cut(values, rows, values).float().contiguous().view(-1)
+        if isinstance(places, Tensor):
+            own = (places[rows] & _ALL_16).int()
+        else:
+            first = (places + first_place(rows, values)) & _ALL_16
+            own = torch.arange(first, first + len(floats), dtype=torch.int32, device=floats.device)
+        _store_part(cut(target, rows, values), floats, random_bits(own, step & _ALL_16, stream), is_divisor)
+
+
+def _store_part(target: Tensor, floats: Tensor, noise: Tensor, is_divisor: bool) -> None:
+    bits = floats.view(torch.int32)
     if not is_packed(target):
-        rounded = ROUNDINGS[str(target.dtype).removeprefix("torch.")](bits, ~values.isnan(), noise)
+        rounded = ROUNDINGS[str(target.dtype).removeprefix("torch.")](bits, ~floats.isnan(), noise)
         target.copy_(rounded.short().view(target.dtype).view(target.shape))
         return
     filling = (0, -len(bits) % BLOCK_SIZE)
     bits, noise = (torch.nn.functional.pad(x, filling).view(-1, BLOCK_SIZE) for x in (bits, noise))
-    upper = bits >> 16 & 0xFFFF
+    upper = (bits >> 16) & _ALL_16
     offset, layout = block_format(*(each.amax(1, keepdim=True) for each in extents(upper)))
-    codes = encode(upper, bits & 0xFFFF, noise, offset, layout)
+    codes = encode(upper, bits & _ALL_16, noise, offset, layout, is_divisor)
     blocks = target.view(-1, BLOCK_BYTES)[: len(codes)]
     blocks[:, :BLOCK_SIZE] = codes
     blocks[:, BLOCK_SIZE:] = torch.cat([offset, layout], dim=1).short().view(torch.uint8)

@@ -22,10 +22,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchhw.optim.engine.graph import ONE, G, Level, Node, Program, X, operation
-from torchhw.optim.engine.operations import COMPARISONS, OPERATIONS, replay
-from torchhw.optim.engine.tensors import Precision, as_real, widest_float
-from torchhw.optim.shared_options import HALF_PRECISION
+from torchhw.optim.compiler.graph import ONE, G, Level, Node, Program, X, operation
+from torchhw.optim.compiler.operations import COMPARISONS, OPERATIONS, replay
+from torchhw.optim.compiler.shared_options import HALF_PRECISION
+from torchhw.optim.engine.tensors import Precision, as_real, cut, part_size, parts_of, widest_float
 from torchhw.runtime.torch_private import foreach
 
 Row = list[Tensor]  # one tensor for each parameter
@@ -46,6 +46,17 @@ class ForeachStep:
         }
         for _, result in self.program.updates:
             self.last_reader.pop(result, None)
+        # An operation makes a temporary for each tensor of its list, so the lists have a limited size.
+        self.batches: list[list[tuple[int, slice]]] = []  # of parameters' places, and rows of them
+        room = 0
+        for place, param in enumerate(params):
+            for rows in parts_of(param):
+                size = cut(param, rows, param).numel()
+                if size > room or not self.batches:
+                    self.batches.append([])
+                    room = part_size(self.device)
+                self.batches[-1].append((place, rows))
+                room -= size
 
     def locate(self, tensors: list[Tensor]) -> bool:
         return True
@@ -53,7 +64,10 @@ class ForeachStep:
     @torch.no_grad()
     def squared_norm(self, tensors: list[Tensor]) -> Tensor:
         gradients = _as_real(tensors[self.count : 2 * self.count])
-        norms = foreach("norm")(gradients, 2, dtype=widest_float(self.device))
+        parts = [
+            cut(gradients[place], rows, gradients[place]) for batch in self.batches for place, rows in batch
+        ]
+        norms = foreach("norm")(parts, 2, dtype=widest_float(self.device))
         return torch.stack(norms).square().sum()
 
     @torch.no_grad()
@@ -68,15 +82,20 @@ class ForeachStep:
             values = replay(
                 self.per_step, numbers | dict(zip(program.scalar_states, scalar_states)), settings
             )
-            own_rows = {node: [row[place] for place in places] for node, row in rows.items()}
-            self._run(own_rows, values)
+            for batch in self.batches:
+                if own := [(place, part) for place, part in batch if place in places]:
+                    parts = {
+                        node: [cut(row[place], part, rows[X][place]) for place, part in own]
+                        for node, row in rows.items()
+                    }
+                    self._run(parts, dict(values))
 
-    def _by_scalar_states(self, rows: dict[Node, Row]) -> dict[tuple[float, ...], list[int]]:
+    def _by_scalar_states(self, rows: dict[Node, Row]) -> dict[tuple[float, ...], set[int]]:
         """Group the parameters by their counts of steps, on which factors such as `1 - b1**k` depend."""
         columns = [torch.stack(rows[node]).tolist() for node in self.program.scalar_states]
-        places: dict[tuple[float, ...], list[int]] = defaultdict(list)
+        places: dict[tuple[float, ...], set[int]] = defaultdict(set)
         for place in range(self.count):
-            places[tuple(column[place] for column in columns)].append(place)
+            places[tuple(column[place] for column in columns)].add(place)
         return places
 
     def _run(self, rows: dict[Node, Row], values: dict[Node, Any]) -> None:

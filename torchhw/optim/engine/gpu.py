@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchhw.optim.compiler.graph import Program
 from torchhw.optim.engine.address_table import START, AddressTable
 from torchhw.optim.engine.cpu_source import advance_kernel
 from torchhw.optim.engine.gpu_functions import FUNCTIONS
 from torchhw.optim.engine.gpu_source import TILE, WARPS, KernelSource, squares_source, step_source
-from torchhw.optim.engine.graph import Program
 from torchhw.optim.engine.tensors import Precision
 from torchhw.runtime import triton_private
 from torchhw.runtime.torch_private import current_stream

@@ -11,10 +11,10 @@ if they differ between the parameters are they read from the records.
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from torchhw.optim.compiler.graph import BLOCK_BYTES, BLOCK_SIZE, G, K, Level, Node, Program
+from torchhw.optim.compiler.operations import OPERATIONS
 from torchhw.optim.engine.address_table import SIZE, START, RecordLayout
 from torchhw.optim.engine.fewer_bits import (
-    BLOCK_BYTES,
-    BLOCK_SIZE,
     ROUNDINGS,
     Integers,
     block_format,
@@ -23,8 +23,6 @@ from torchhw.optim.engine.fewer_bits import (
     extents,
     random_bits,
 )
-from torchhw.optim.engine.graph import G, K, Level, Node, Program
-from torchhw.optim.engine.operations import OPERATIONS
 from torchhw.optim.engine.tensors import Precision
 
 # This gives each thread eight numbers, which fill a 128-bit load even in half precision.
@@ -124,7 +122,8 @@ class _Branch:
         maxima = (self._integers(f"tl.reduce({x.value}, 1, larger, keep_dims=True)") for x in extents(upper))
         header = block_format(*maxima)
         for part, values in zip(
-            self._block_parts(tensor), (encode(upper, bits & 0xFFFF, noise, *header), *header)
+            self._block_parts(tensor),
+            (encode(upper, bits & 0xFFFF, noise, *header, tensor.is_divisor), *header),
         ):
             self._store(*part, values.value)
 

@@ -2,99 +2,46 @@
 
 Sorting takes far longer than a small step, so a plan is kept from step to step. Users may change anything in
 between: an option, a parameter's `.data`, a state, or which parameters have a gradient. So each step asks
-`CheckedOptions.hold` and `Plan.work` whether the plan is still right, and makes a new one if it is not.
+`Options.hold` and `Plan.work` whether the plan is still right, and makes a new one if it is not.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from itertools import compress, count
-from operator import is_, is_not, itemgetter
-from typing import Any, Literal, NamedTuple
+from operator import is_
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from torchhw.errors import InputError
-from torchhw.optim.engine.analysis import rests_at_zero_gradient
+from torchhw.optim.compiler.analysis import rests_at_zero_gradient
+from torchhw.optim.compiler.graph import Level, Program
+from torchhw.optim.compiler.recording import Recorder
+from torchhw.optim.compiler.shared_options import SharedOptions, with_shared_options
 from torchhw.optim.engine.buckets import Bucket, EagerBucket, MatrixBucket, StagedBucket
-from torchhw.optim.engine.graph import Level, Program
-from torchhw.optim.engine.sparse import SparseBlocksBucket, SparseBucket
+from torchhw.optim.engine.sparse import SparseBlocksBucket, SparseBucket, sparse_bucket
+from torchhw.optim.engine.state import State, conform
 from torchhw.optim.engine.tensors import is_plain, is_sharded, needs_staging, sharding_of
-from torchhw.optim.options import SCHEDULED, TORCH_OPTIONS, form_of, is_scheduled
-from torchhw.optim.recording import Recorder
-from torchhw.optim.shared_options import SHARED_DEFAULTS, SharedOptions, with_shared_options
-from torchhw.optim.state import State, conform
 from torchhw.runtime.torch_private import layout_check
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# The most elements in a stack of matrices. A larger one would not fit in the cache.
-_STACK_SIZE = 2**20
+# The most elements in a stack of matrices. On the CPU, a larger one would not fit in the cache. On a GPU the
+# limit only bounds the temporaries.
+_STACK_ON_THE_CPU, _STACK_ELSEWHERE = 2**20, 2**26
 AnyBucket = Bucket | EagerBucket | MatrixBucket | StagedBucket | SparseBucket | SparseBlocksBucket
 Work = list[tuple[AnyBucket, list[Tensor]]]  # each bucket, and its tensors in this step
 
 
-class CheckedOptions:
-    """A group's options as they were last checked, and the program that they call for."""
+class Options(Protocol):
+    """What a plan needs to know of a group's options."""
 
-    def __init__(self, group: Mapping[str, Any], recorder: Recorder) -> None:
-        self._check = recorder.kind.check
-        self._check(group)
-        own = recorder.signature.hyperparameters
-        self.recorder, self.shared = recorder, SharedOptions.of(group, own)
-        self._rules: dict[tuple[torch.Size, torch.dtype], Program] = {}
+    recorder: Recorder
+    shared: SharedOptions
 
-        # The rule and its `initial_states` may ask of any hyperparameter whether it is on or off.
-        foreign = TORCH_OPTIONS.intersection(group).difference(own)
-        self._switches = {"weight_decay", "maximize", "lazy", *own, *foreign} - {"lr"}
-        self._names = tuple(dict.fromkeys([*own, *SHARED_DEFAULTS, *foreign]))
-        self._read, self._size = itemgetter(*self._names), len(group)
-        self._forms = [self._form(name, group[name]) for name in self._names]
-        self._values = [self._remembered(name, group[name]) for name in self._names]
+    def rule_for(self, group: Mapping[str, Any], param: Tensor) -> Program: ...
 
-    def rule_for(self, group: Mapping[str, Any], param: Tensor) -> Program:
-        """The rule's program, which may depend on the parameter's shape."""
-        key = param.shape, param.dtype
-        if key not in self._rules:
-            self._rules[key] = self.recorder.program(group, param)
-            recording = self.recorder.recording(group, param)
-            self.recorder.warn_of(recording)
-            if "lr" in recording.branches:
-                self._switches.add("lr")
-                self._forms[self._names.index("lr")] = self._form("lr", group["lr"])
-        return self._rules[key]
-
-    def hold(self, group: Mapping[str, Any]) -> bool:
-        """Whether the options call for the same program still. Raises InputError if one is out of range."""
-        if len(group) != self._size:
-            return False
-        values = self._read(group)
-        if all(map(is_, values, self._values)):
-            return True
-        for place in compress(count(), map(is_not, values, self._values)):
-            name, value = self._names[place], values[place]
-            if self._form(name, value) != self._forms[place]:
-                return False
-            # A schedule changes the step size at every step, so that gets a quick check in place of the full
-            # one.
-            is_usual = name == "lr" and type(value) is float and 0 <= value < math.inf
-            if not (is_usual or (name in SCHEDULED and is_scheduled(group))):
-                self._check(group)
-            self._values[place] = self._remembered(name, value)
-        return True
-
-    def _form(self, name: str, value: Any) -> tuple[Any, Any]:
-        return form_of(value), value if name == "state_bits" else name in self._switches and bool(value)
-
-    def _remembered(self, name: str, value: Any) -> Any:
-        """What `hold` compares the option with next time.
-
-        A list or a tensor can change in place. For those, a dummy makes the comparison fail, so that they are
-        looked at again in every step.
-        """
-        is_mutable = isinstance(value, list) or (isinstance(value, Tensor) and name in self._switches)
-        return object() if is_mutable else value
+    def hold(self, group: Mapping[str, Any]) -> bool: ...
 
 
 class _Kind(NamedTuple):
@@ -114,7 +61,7 @@ class Plan:
         group: Mapping[str, Any],
         params: list[Tensor],
         state: State,
-        options: CheckedOptions,
+        options: Options,
         backend: str,
         last: "Plan | None",
     ) -> None:
@@ -207,7 +154,7 @@ class Plan:
             program = with_shared_options(rule, shared._replace(averages=False), param.dtype.to_real())
             return _Kind(program, "sparse" if rule.is_elementwise else "eager", most_together=1)
         if rule.matrix_functions and not is_sharded(param):
-            most = max(1, _STACK_SIZE // max(1, param.numel()))
+            most = max(1, (_STACK_ON_THE_CPU if param.is_cpu else _STACK_ELSEWHERE) // max(1, param.numel()))
             return _Kind(program, "stacked", most, (param.device, param.dtype, gradient.dtype, param.shape))
         if rule.calls_rule:
             return _Kind(program, "eager", most_together=1)
@@ -232,9 +179,7 @@ class Plan:
             make = Bucket if kind.way == "direct" else StagedBucket if kind.way == "staged" else MatrixBucket
             return make(program, tensors, count, backend, lr)
         rests = not shared.decays and rests_at_zero_gradient(self.options.rule_for(group, tensors[0]))
-        if program.streams:
-            return SparseBlocksBucket(program, tensors, shared.lazy or rests, shared.lazy, backend, lr)
-        return SparseBucket(program, tensors, shared.lazy or rests, backend, lr)
+        return sparse_bucket(program, tensors, rests, shared.lazy, backend, lr)
 
 
 def _same(these: list[Tensor], those: list[Tensor]) -> bool:

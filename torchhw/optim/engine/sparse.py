@@ -13,30 +13,37 @@ import torch
 from torch import Tensor
 
 from torchhw.errors import describe, warn_of_fallback
+from torchhw.optim.compiler.graph import BLOCK_SIZE, ZERO, G, Program
+from torchhw.optim.compiler.stand_ins import state_dtype
 from torchhw.optim.engine.backends import COMPILED_LOOP, choose_route
 from torchhw.optim.engine.buckets import EagerBucket, StagedBucket
-from torchhw.optim.engine.fewer_bits import BLOCK_SIZE
-from torchhw.optim.engine.graph import ZERO, G, Program
-from torchhw.optim.engine.tensors import Precision, as_real, is_packed, is_plain, state_dtype, widest_float
+from torchhw.optim.engine.tensors import Precision, as_real, is_packed, is_plain, widest_float
 from torchhw.runtime.torch_private import layout_check, sparse_indices, sparse_values
+
+
+def sparse_bucket(
+    program: Program, tensors: list[Tensor], rests: bool, lazy: bool, backend: str, lr: Any
+) -> "SparseBucket | SparseBlocksBucket":
+    """The bucket for one parameter. `rests` says that a gradient of zero would change nothing."""
+    others_rest = rests or lazy
+    in_place = _compiled_rows(program, tensors) if others_rest and backend == "auto" else None
+    if program.streams and not in_place:
+        return SparseBlocksBucket(program, tensors, others_rest, lazy, backend, lr)
+    return SparseBucket(program, tensors, others_rest, in_place, backend, lr)
 
 
 class SparseBucket:
     """One parameter with a sparse gradient. With `others_rest`, only the gradient's rows are visited."""
 
     def __init__(
-        self, program: Program, tensors: list[Tensor], others_rest: bool, backend: str, lr: Any
+        self, program: Program, tensors: list[Tensor], others_rest: bool, in_place: Any, backend: str, lr: Any
     ) -> None:
-        self.program, self.backend, self.lr = program, backend, lr
+        self.program, self.in_place, self.backend, self.lr = program, in_place, backend, lr
         param, _, *kept = tensors
         self._dense_fit = layout_check([param, *kept])
         self.all_rows = None
         if not others_rest:
             self.all_rows = StagedBucket(_at_zero_gradient(program), [param, param, *kept], 1, backend, lr)
-        in_row_order = all(x.is_cpu and is_plain(x) and x.is_contiguous() for x in (param, *kept))
-        self.in_place = None
-        if others_rest and backend == "auto" and in_row_order and not param.is_complex():
-            self.in_place = _compiled_rows(program, param)
 
     def fits(self, param: Tensor, gradient: Tensor, *kept: Tensor) -> bool:
         return (
@@ -138,8 +145,12 @@ def _squared_norm(gradient: Tensor, param: Tensor) -> Tensor:
     return as_real(sums).to(widest_float(sums.device)).square().sum()
 
 
-def _compiled_rows(program: Program, param: Tensor) -> Any:
+def _compiled_rows(program: Program, tensors: list[Tensor]) -> Any:
     """The CPU's kernel for rows, which calls the dense step's loop, if both can be compiled."""
+    param, _, *kept = tensors
+    in_row_order = all(x.is_cpu and is_plain(x) and x.is_contiguous() for x in (param, *kept))
+    if not in_row_order or param.is_complex() or program.packed:
+        return None
     if (
         choose_route(program, Precision.of(param, param), param.device, True, "auto", 0).backend
         != COMPILED_LOOP

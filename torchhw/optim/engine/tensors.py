@@ -5,28 +5,18 @@ Nearly always the tensors are so already. Otherwise they are *staged*: a sharded
 and any other is copied.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torchhw.optim.engine.graph import COLUMNS, ROWS, G, Level, Node, X
+from torchhw.optim.compiler.graph import BLOCK_BYTES, BLOCK_SIZE, G, Node, X
+from torchhw.optim.compiler.stand_ins import state_dtype
 from torchhw.runtime.torch_private import is_lazily_zero
 
-
-def state_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of a parameter's states.
-
-    It is at least float32, because in half precision a sum of squares stops growing or underflows.
-    """
-    return torch.promote_types(dtype, torch.float32)
-
-
-def real_size(tensor: Tensor) -> int:
-    """How many numbers a tensor holds. A complex element counts as two."""
-    return tensor.numel() * (2 if tensor.is_complex() else 1)
+WHOLE = slice(None)
 
 
 class Precision(NamedTuple):
@@ -61,36 +51,6 @@ def as_real(tensor: Tensor) -> Tensor:
 def widest_float(device: torch.device) -> torch.dtype:
     """The dtype for sums of squares, which can overflow float32. Apple's GPUs have no float64."""
     return torch.float32 if device.type == "mps" else torch.float64
-
-
-def real_shape(tensor: Tensor) -> torch.Size:
-    """The shape in which a rule gets a tensor. A complex one gains a last dimension of 2."""
-    return torch.Size([*tensor.shape, 2]) if tensor.is_complex() else tensor.shape
-
-
-def stand_in_for(param: Tensor) -> Tensor:
-    """Zeros in the shape and dtype in which a rule gets the parameter, which take no memory."""
-    return torch.zeros((), dtype=state_dtype(param.dtype).to_real(), device="cpu").expand(real_shape(param))
-
-
-def shape_of(node: Node, whole: Sequence[int]) -> tuple[int, ...]:
-    """The shape of a state or other value, for a parameter of the shape `whole`."""
-    if node.level == Level.ELEMENT:
-        return tuple(whole)
-    if node.axes == ROWS:
-        return (*whole[:-1], 1)
-    return (*whole[:-2], 1, whole[-1]) if node.axes == COLUMNS else ()
-
-
-def trial_shape(ndim: int, columns: int = 27) -> tuple[int, ...]:
-    """A small shape whose last dimensions all differ."""
-    return (*[1] * ndim, 2, 3, columns)[3:]
-
-
-def sample_values(like: Tensor, seed: int) -> Tensor:
-    """Made-up numbers between -1 and 1, in the shape and dtype in which a rule would get `like`."""
-    values = np.sin(np.arange(1, 1 + real_size(like)) * (12.9898 + seed)).reshape(real_shape(like))
-    return torch.from_numpy(values).to(like.device, state_dtype(like.dtype).to_real())
 
 
 def staged(tensors: list[Tensor], row_major: bool) -> list[tuple[Tensor, Tensor]]:
@@ -178,3 +138,36 @@ def _is_ready(tensor: Tensor, param: Tensor, row_major: bool) -> bool:
         return tensor.is_contiguous()
     by_stride = sorted(range(param.dim()), key=param.stride, reverse=True)
     return param.permute(by_stride).is_contiguous() and tensor.stride() == param.stride()
+
+
+def part_size(device: torch.device) -> int:
+    """The most elements that tensor operations take at a time, which bounds their temporaries.
+
+    On the CPU those then stay in the cache. On a GPU each operation must last longer than its launch.
+    """
+    return 2**18 if device.type == "cpu" else 2**23
+
+
+def parts_of(param: Tensor) -> list[slice]:
+    """Ranges of its first dimension with about `part_size` elements each. They divide no 8-bit block."""
+    if param.numel() <= part_size(param.device) or not is_plain(param):
+        return [WHOLE]
+    width = param.numel() // len(param)
+    unit = BLOCK_SIZE // math.gcd(BLOCK_SIZE, width)
+    height = unit * max(1, part_size(param.device) // (unit * width))
+    return [slice(first, first + height) for first in range(0, len(param), height)]
+
+
+def first_place(rows: slice, param: Tensor) -> int:
+    """How many of the parameter's elements come before one of its parts."""
+    return 0 if rows is WHOLE else rows.start * (param.numel() // len(param))
+
+
+def cut(value: Any, rows: slice, param: Tensor) -> Any:
+    """A view of what belongs to these rows of the parameter. A value that all rows share stays whole."""
+    if rows is WHOLE or not isinstance(value, Tensor):
+        return value
+    if is_packed(value):
+        first = first_place(rows, param) // BLOCK_SIZE
+        return value.view(-1, BLOCK_BYTES)[first : first - (-param[rows].numel() // BLOCK_SIZE)]
+    return value[rows] if value.shape[:1] == param.shape[:1] else value

@@ -15,10 +15,7 @@ import torch
 from torch import Tensor
 
 from torchhw.optim import GD
-from torchhw.optim.engine.address_table import RecordLayout
-from torchhw.optim.engine.cpu_source import compile_advance, compile_update
-from torchhw.optim.engine.graph import Program, setting
-from torchhw.optim.engine.tensors import Precision
+from torchhw.optim.recorded import CompiledRule, RecordedRule
 from torchhw.optim.spec import OptimizerSpec, needs_closure
 from torchhw.regression.descent.problem import Batching, Problem, add_penalty, in_order, shuffle, sum_rows
 from torchhw.runtime.jit import kernel
@@ -70,9 +67,8 @@ class Descent:
         """The compiled loop where it can run the optimizer, and otherwise the autograd loop."""
         settings = self.optimizer.settings(lr)
         can_compile = self.device.type == "cpu" and self.ranks.size == 1 and self.backend == "auto"
-        can_compile = can_compile and not self.optimizer.clips(settings)
-        if can_compile and (program := self.optimizer.program(settings)):
-            return CompiledEpochs(problem, self.batching, program, settings)
+        if can_compile and (rule := self.optimizer.recorded(settings)) and not rule.clips:
+            return CompiledEpochs(problem, self.batching, rule, settings)
         return AutogradEpochs(problem, self.batching, self.optimizer, lr, self.device, self.ranks)
 
 
@@ -83,38 +79,29 @@ class _Workspace(NamedTuple):
     earlier: np.ndarray  # the weights as the epoch began
     vectors: np.ndarray  # its rows are the weights, the gradient, and then each state of the rule
     record: np.ndarray  # the addresses of those rows, where the compiled rule looks for them
-    numbers: np.ndarray  # the rule's hyperparameters, and one spare place
-    lr_index: int  # the position of lr in `numbers`, or the spare one if the rule has no lr
+    numbers: np.ndarray  # the rule's hyperparameters
+    lr_place: int
 
 
 class CompiledEpochs:
     """Descent on the CPU, in one process."""
 
     def __init__(
-        self,
-        problem: Problem,
-        batching: Batching,
-        program: Program,
-        settings: Mapping[str, Any],
+        self, problem: Problem, batching: Batching, rule: RecordedRule, settings: Mapping[str, Any]
     ) -> None:
-        self._problem, self._batching = problem, batching
-        self._program = program
-        self._numbers = np.array([*self._program.read_numbers(settings), 0.0])
-        self._lr_index = (*self._program.numbers, setting("lr")).index(setting("lr"))
+        self._problem, self._batching, self._settings = problem, batching, settings
+        self._rule, self._kernel = _compile_epochs(rule)
 
     def start_from(self, weights: np.ndarray) -> None:
-        layout = RecordLayout.of(self._program)
-        vectors, record = np.zeros((len(layout.addresses), len(weights))), np.zeros(layout.words, np.int64)
-        for vector, (node, word) in zip(vectors, layout.addresses.items()):
-            vector[:], record[word] = node.value, vector.ctypes.data
+        vectors = np.zeros((self._rule.vector_count, len(weights)))
         vectors[0] = weights
         self._workspace = _Workspace(
             order=in_order(self._batching.rows),
             earlier=np.empty(len(weights)),
             vectors=vectors,
-            record=record,
-            numbers=self._numbers,
-            lr_index=self._lr_index,
+            record=self._rule.record_for(vectors),
+            numbers=self._rule.numbers(self._settings),
+            lr_place=self._rule.lr_place,
         )
 
     @property
@@ -123,15 +110,14 @@ class CompiledEpochs:
 
     def advance(self, lrs: np.ndarray, log: StepLog = NO_LOG) -> np.ndarray:
         losses = np.empty(len(lrs))
-        epochs_kernel = _compile_epochs(self._program)
-        epochs_kernel(self._problem, self._batching, self._workspace, lrs, losses, log)
+        self._kernel(self._problem, self._batching, self._workspace, lrs, losses, log)
         return losses
 
 
 @cache
-def _compile_epochs(program: Program) -> Callable[..., None]:
-    advance, advance_digest = compile_advance(program)
-    update, update_digest = compile_update(program, Precision("float64", "float64", "float64"))
+def _compile_epochs(rule: RecordedRule) -> tuple[CompiledRule, Callable[..., None]]:
+    compiled = CompiledRule(rule, "float64")
+    advance, update = compiled.advance, compiled.update
 
     def epochs_kernel(
         problem: Problem,
@@ -145,7 +131,7 @@ def _compile_epochs(program: Program) -> Callable[..., None]:
         weights, gradient = work.vectors[0], work.vectors[1]
         record = np.int64(work.record.ctypes.data)
         for epoch in range(len(lrs)):
-            work.numbers[work.lr_index] = lrs[epoch]
+            work.numbers[work.lr_place] = lrs[epoch]
             for j in range(len(weights)):
                 work.earlier[j] = weights[j]
             if batching.shuffles:
@@ -172,7 +158,7 @@ def _compile_epochs(program: Program) -> Callable[..., None]:
                             log.weights[epoch, start // batching.size, j] = weights[j]
             losses[epoch] = loss / batching.rows + penalty
 
-    return kernel(epochs_kernel, allocates=False, key=advance_digest + update_digest)
+    return compiled, kernel(epochs_kernel, allocates=False, key=compiled.key)
 
 
 class AutogradEpochs:

@@ -7,7 +7,7 @@ A rule that is not recorded is a graph too: one `call` node, and a `result` node
 returns. So the shared options are put around it as they are around any other.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cache, cached_property, reduce
@@ -19,6 +19,7 @@ from typing import Any
 ROWS, COLUMNS, ANY_SHAPE = 1, 2, 4
 REDUCTIONS = ("sum", "mean", "amax", "amin")
 PACKED = "_8bit"
+BLOCK_SIZE, BLOCK_BYTES = 256, 260  # of an 8-bit state: see engine/fewer_bits.py
 _MOST_MULTIPLIED = 8  # whole powers up to this become products, which vectorise
 
 
@@ -44,6 +45,7 @@ class Node:
     function: Any = None  # of a call or a matrix function
     # How many bits a state is stored in. 32 stands for the precision of the arithmetic.
     bits: int = 32
+    is_divisor: bool = False  # for a state in fewer bits: whether a smaller value makes a longer step
 
     @property
     def key(self) -> str:
@@ -68,9 +70,9 @@ def reduced_state(name: str, axes: int) -> Node:
     return _node("state", Level.REDUCED, name=name, axes=axes)
 
 
-def narrow_state(name: str, bits: int, index: int) -> Node:
+def narrow_state(name: str, bits: int, index: int, is_divisor: bool) -> Node:
     """The rule's state at this index, stored in 16 or 8 bits."""
-    return _node("state", Level.ELEMENT, name=name, bits=bits, index=index)
+    return _node("state", Level.ELEMENT, name=name, bits=bits, index=index, is_divisor=is_divisor)
 
 
 def scalar_state(name: str, start: float) -> Node:
@@ -129,16 +131,21 @@ def call(function: Callable[..., Any], operands: Iterable[Node], levels: Iterabl
 
 
 def matrix(function: Callable[..., Any], operands: Iterable[Node]) -> Node:
-    """`function(a matrix, *numbers)`, which gives a matrix of the same shape."""
+    """`function(a stack of tensors, *numbers)`, which gives a stack of the same shape."""
     return _node("matrix", Level.ELEMENT, tuple(operands), function=function)
 
 
-def in_order(results: Iterable[Node]) -> tuple[Node, ...]:
-    """Every node that `results` need, each after its operands."""
+def takes_a_pass(node: Node) -> bool:
+    """Whether it is a reduction that has to visit every element."""
+    return node.op in REDUCTIONS and node.operands[0].level == Level.ELEMENT
+
+
+def in_order(results: Iterable[Node], known: Container[Node] = ()) -> tuple[Node, ...]:
+    """Every node that `results` need beyond those that are `known`, each after its operands."""
     ordered: dict[Node, None] = {}
 
     def visit(node: Node) -> None:
-        if node not in ordered:
+        if node not in ordered and node not in known:
             # Visit the first operand last. It is then the newest temporary, which this node may overwrite.
             for operand in reversed(node.operands):
                 visit(operand)
@@ -186,6 +193,11 @@ class Program:
     def is_elementwise(self) -> bool:
         reduces = any(node.level == Level.REDUCED for node in (*self.nodes, *self.states))
         return not (reduces or self.calls_rule or self.matrix_functions)
+
+    @cached_property
+    def has_rows(self) -> bool:
+        """Whether it tells rows and columns apart, instead of reducing only whole tensors."""
+        return any(node.axes or (node.op in REDUCTIONS and node.index) for node in self.nodes)
 
     @cached_property
     def states(self) -> tuple[Node, ...]:

@@ -1,8 +1,8 @@
 """The options that every optimizer has, written once for all rules and back ends.
 
 In order: the gradient is clipped, turned round to maximize, and given weight decay; the rule runs; the
-average follows the new weights; and a half-precision parameter keeps what rounding drops, unless `state_bits`
-asks for stochastic rounding. All of it joins the rule's recording, so it takes no further pass over memory.
+average follows the new weights; and a half-precision parameter keeps what rounding drops, unless it is
+rounded stochastically. All of it joins the rule's recording, so it takes no further pass over memory.
 """
 
 import math
@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchhw.optim.engine import graph
-from torchhw.optim.engine.graph import STEPS_TAKEN, G, K, Node, Program, X
-from torchhw.optim.symbols import Symbol, node_of
+from torchhw.optim.compiler import graph
+from torchhw.optim.compiler.graph import STEPS_TAKEN, G, K, Node, Program, X
+from torchhw.optim.compiler.symbols import Symbol, node_of
 
 # Every optimizer has these options. A rule that names one applies it in its own way.
 SHARED_DEFAULTS = {
@@ -25,7 +25,7 @@ SHARED_DEFAULTS = {
     "max_grad_norm": None,
     "ema": None,
     "lazy": False,
-    "state_bits": 32,
+    "state_bits": None,
 }
 AVERAGE, REMAINDER = "ema_average", "rounding_remainder"  # keys in a parameter's state
 HALF_PRECISION = {torch.float16: "round_float16", torch.bfloat16: "round_bfloat16"}
@@ -41,7 +41,6 @@ class SharedOptions(NamedTuple):
     decays: bool
     averages: bool
     lazy: bool
-    state_bits: int
 
     @classmethod
     def of(cls, group: Mapping[str, Any], rules_own: Collection[str]) -> "SharedOptions":
@@ -54,7 +53,6 @@ class SharedOptions(NamedTuple):
             decays=bool(shared["weight_decay"]),
             averages=shared["ema"] is not None,
             lazy=bool(shared["lazy"]),
-            state_bits=int(shared["state_bits"] or 32),
         )
 
 
@@ -62,7 +60,7 @@ class SharedOptions(NamedTuple):
 def with_shared_options(rule: Program, shared: SharedOptions, dtype: torch.dtype = torch.float64) -> Program:
     """The program of a whole step, for parameters of this real dtype."""
     x, g = _symbol(X), _symbol(G)
-    keeps_remainder = dtype in HALF_PRECISION and shared.state_bits == 32
+    keeps_remainder = dtype in HALF_PRECISION and not rule.rounds_weights_randomly
     if keeps_remainder:
         x = _unrounded(x, _symbol(graph.state(REMAINDER)), dtype)
     if shared.clips:
@@ -81,21 +79,26 @@ def with_shared_options(rule: Program, shared: SharedOptions, dtype: torch.dtype
         updates[graph.state(AVERAGE)] = node_of(torch.lerp(average, x, 1 - _setting("ema")))
     if keeps_remainder:
         updates[graph.state(REMAINDER)] = node_of(x - _rounded(x, dtype))
-    program = Program(tuple(updates.items()), dtype in HALF_PRECISION and not keeps_remainder, rule.ndim)
+    if dtype != torch.float64:  # a checkpoint can then hold the numbers on a device that has no float64
+        numbers = (node for node in rule.scalar_states if node is not STEPS_TAKEN)
+        updates |= {node: graph.operation("round_float32", updates[node]) for node in numbers}
+    program = replace(rule, updates=tuple(updates.items()))
     if program.streams:  # the random bits depend on the step, so every rule has to count them
         program = replace(program, updates=tuple((updates | {STEPS_TAKEN: K}).items()))
     return program
 
 
 @cache
-def with_narrow_states(rule: Program, bits: int, indices: tuple[tuple[Node, int], ...]) -> Program:
+def with_narrow_states(
+    rule: Program, bits: int, states: tuple[tuple[Node, int, bool], ...], rounds_weights: bool
+) -> Program:
     """The rule's program with some states stored in fewer bits.
 
-    `indices` pairs each of those states with its place among the rule's states.
+    Each of `states` comes with its place among the rule's states, and whether it is a divisor.
     """
-    narrow = {node: graph.narrow_state(node.name, bits, index) for node, index in indices}
-    updates = rule.substituted(narrow).updates
-    return replace(rule, updates=tuple((narrow.get(old, old), new) for old, new in updates))
+    narrow = {node: graph.narrow_state(node.name, bits, place, divides) for node, place, divides in states}
+    updates = tuple((narrow.get(old, old), new) for old, new in rule.substituted(narrow).updates)
+    return replace(rule, updates=updates, rounds_weights_randomly=rounds_weights)
 
 
 def exact_weights(param: Tensor, state: Mapping[str, Any]) -> Tensor:

@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from torchhw.optim.engine import graph
-from torchhw.optim.engine.graph import REDUCTIONS, Level, Node, constant, operation, reduction
-from torchhw.optim.engine.operations import COMPARISONS, OPERATIONS, RULES_MAY_USE
+from torchhw.optim.compiler import graph
+from torchhw.optim.compiler.graph import REDUCTIONS, Level, Node, constant, operation, reduction
+from torchhw.optim.compiler.operations import COMPARISONS, OPERATIONS, RULES_MAY_USE
 
 
 class CannotRecord(TypeError):
@@ -138,12 +138,16 @@ def apply(op: str, *values: object) -> Symbol:
 
 
 def matrix_function(function: Callable[..., Tensor]) -> Callable[..., Any]:
-    """Lets a recorded rule call `function(matrix, *numbers)`, which must also take a stack of matrices."""
+    """Lets a recorded rule call a function of a whole tensor and some numbers.
+
+    The function is given a stack of such tensors, along a new first dimension. Its result may lie in
+    memory that its next call reuses.
+    """
 
     @wraps(function)
     def recordable(matrix: Any, *numbers: Any) -> Any:
         if not isinstance(matrix, Symbol):
-            return function(matrix, *numbers).to(matrix.dtype)
+            return function(matrix[None], *numbers)[0].to(matrix.dtype, copy=True)
         _ask_form()
         return Symbol(graph.matrix(function, map(node_of, (matrix, *numbers))))
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchhw.optim.engine.graph import REDUCTIONS, Node
+from torchhw.optim.compiler.graph import REDUCTIONS, Node
 
 
 class Operation(NamedTuple):
@@ -90,8 +90,9 @@ OPERATIONS = {
     **{name: _comparison(name, sign) for name, sign in COMPARISONS.items()},
 }
 RULES_MAY_USE = frozenset(OPERATIONS)
-# The shared options also round to a half-precision parameter's own dtype.
+# The shared options also round to the dtype in which a value is stored.
 OPERATIONS |= {
+    "round_float32": Operation("np.float32({0})", "{0}.to(tl.float32)", np.float32, Tensor.float),
     "round_float16": Operation(
         "rounded_float16({0})", "{0}.to(tl.float16).to(tl.float32)", np.float16, lambda x: x.half().float()
     ),
@@ -112,7 +113,7 @@ def evaluate(op: str, operands: list[Any]) -> Any:
     return float(OPERATIONS[op].on_numbers(*operands))
 
 
-def _reduced(node: Node, value: Any) -> Any:
+def reduced(node: Node, value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     return getattr(value, node.op)() if node.index is None else getattr(value, node.op)(node.index, True)
@@ -136,11 +137,11 @@ def replay(
                 values[node] = node.function([values[operand] for operand in node.operands], settings)
             elif node.op == "matrix":
                 matrix, *numbers = (values[operand] for operand in node.operands)
-                values[node] = node.function(matrix, *numbers).to(matrix.dtype)
+                values[node] = node.function(matrix[None], *numbers)[0].to(matrix.dtype, copy=True)
             elif node.op == "result":
                 values[node] = values[node.operands[0]][node.index]
             elif node.op in REDUCTIONS:
-                values[node] = _reduced(node, values[node.operands[0]])
+                values[node] = reduced(node, values[node.operands[0]])
             elif node.operands:
                 values[node] = evaluate(node.op, [values[operand] for operand in node.operands])
             elif node.op in ("constant", "nothing"):

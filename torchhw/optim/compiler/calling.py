@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -128,3 +129,18 @@ def _as_tensor(value: Any) -> Any:
     if value is None or isinstance(value, (bool, str, Tensor)):
         return _as_given(value)
     return torch.tensor(float(value), dtype=torch.float64, device="cpu")
+
+
+def plain(value: Any) -> Any:
+    """Turn a setting from numpy or a config file into the plain values that a checkpoint can hold."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        value = value.tolist()
+    is_sequence = isinstance(value, Sequence) and not isinstance(value, (str, bytes))
+    return tuple(map(plain, value)) if is_sequence else value
+
+
+def form_of(value: Any) -> Any:
+    """All about a hyperparameter's value that a recording takes as fixed: its type, length or text."""
+    if isinstance(value, (tuple, list)):
+        return tuple(map(form_of, value))
+    return value if isinstance(value, str) else type(value)

@@ -1,8 +1,11 @@
 """One step of an optimizer, from its groups to the back ends."""
 
 import inspect
+import math
 import sys
 from collections.abc import Hashable, Iterable, Mapping
+from itertools import compress, count
+from operator import is_, is_not, itemgetter
 from typing import Any
 
 import torch
@@ -10,14 +13,80 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from torchhw.errors import InputError
-from torchhw.optim.engine.plan import CheckedOptions, Plan, Work
-from torchhw.optim.engine.tensors import sharding_of, state_dtype
-from torchhw.optim.recording import Recorder
-from torchhw.optim.shared_options import AVERAGE, GRADIENT_NORM, SharedOptions
-from torchhw.optim.state import State, follow_with_average
+from torchhw.optim.compiler.calling import form_of
+from torchhw.optim.compiler.graph import Program
+from torchhw.optim.compiler.recording import Recorder
+from torchhw.optim.compiler.shared_options import AVERAGE, GRADIENT_NORM, SHARED_DEFAULTS, SharedOptions
+from torchhw.optim.compiler.stand_ins import state_dtype
+from torchhw.optim.engine.plan import Plan, Work
+from torchhw.optim.engine.state import State, follow_with_average
+from torchhw.optim.engine.tensors import sharding_of
+from torchhw.optim.options import SCHEDULED, TORCH_OPTIONS, is_scheduled
 from torchhw.runtime.torch_private import is_flat_shard, with_function_overrides, without_function_overrides
 
 Group = dict[str, Any]
+
+
+class CheckedOptions:
+    """A group's options as they were last checked, and the programs that they call for."""
+
+    def __init__(self, group: Mapping[str, Any], recorder: Recorder) -> None:
+        self._check = recorder.kind.check
+        self._check(group)
+        own = recorder.signature.hyperparameters
+        self.recorder, self.shared = recorder, SharedOptions.of(group, own)
+        self._rules: dict[tuple[torch.Size, torch.dtype], Program] = {}
+
+        # The rule and its `initial_states` may ask of any hyperparameter whether it is on or off.
+        foreign = TORCH_OPTIONS.intersection(group).difference(own)
+        self._switches = {"weight_decay", "maximize", "lazy", *own, *foreign} - {"lr"}
+        self._names = tuple(dict.fromkeys([*own, *SHARED_DEFAULTS, *foreign]))
+        self._read, self._size = itemgetter(*self._names), len(group)
+        self._forms = [self._form(name, group[name]) for name in self._names]
+        self._values = [self._remembered(name, group[name]) for name in self._names]
+
+    def rule_for(self, group: Mapping[str, Any], param: Tensor) -> Program:
+        """The rule's program, which may depend on the parameter's shape."""
+        key = param.shape, param.dtype
+        if key not in self._rules:
+            self._rules[key] = self.recorder.program(group, param)
+            recording = self.recorder.recording(group, param)
+            self.recorder.warn_of(recording)
+            if "lr" in recording.branches:
+                self._switches.add("lr")
+                self._forms[self._names.index("lr")] = self._form("lr", group["lr"])
+        return self._rules[key]
+
+    def hold(self, group: Mapping[str, Any]) -> bool:
+        """Whether the options call for the same program still. Raises InputError if one is out of range."""
+        if len(group) != self._size:
+            return False
+        values = self._read(group)
+        if all(map(is_, values, self._values)):
+            return True
+        for place in compress(count(), map(is_not, values, self._values)):
+            name, value = self._names[place], values[place]
+            if self._form(name, value) != self._forms[place]:
+                return False
+            # A schedule changes the step size at every step, so that gets a quick check in place of the full
+            # one.
+            is_usual = name == "lr" and type(value) is float and 0 <= value < math.inf
+            if not (is_usual or (name in SCHEDULED and is_scheduled(group))):
+                self._check(group)
+            self._values[place] = self._remembered(name, value)
+        return True
+
+    def _form(self, name: str, value: Any) -> tuple[Any, Any]:
+        return form_of(value), value if name == "state_bits" else name in self._switches and bool(value)
+
+    def _remembered(self, name: str, value: Any) -> Any:
+        """What `hold` compares the option with next time.
+
+        A list or a tensor can change in place. For those, a dummy makes the comparison fail, so that they are
+        looked at again in every step.
+        """
+        is_mutable = isinstance(value, list) or (isinstance(value, Tensor) and name in self._switches)
+        return object() if is_mutable else value
 
 
 class Stepper:
@@ -33,10 +102,13 @@ class Stepper:
         """The groups that keep an average of their weights."""
         return [] if self._rule_takes_ema else [group for group in groups if group.get("ema") is not None]
 
-    def starts_average(self, groups: list[Group], state: State) -> bool:
-        """Whether the next step is the first with an average, which it sets to the weights."""
-        params = (param for group in self.averaging(groups) for param in group["params"])
-        return not any(AVERAGE in state.get(param, ()) for param in params)
+    def overrides(self, groups: list[Group], state: State) -> dict[str, Any]:
+        """The options that differ in the next step: the first with an average sets that to the weights."""
+        averaging = self.averaging(groups)
+        has_begun = not averaging or any(
+            AVERAGE in state.get(x, ()) for group in averaging for x in group["params"]
+        )
+        return {} if has_begun else {"ema": 0.0}
 
     def clips(self, groups: Iterable[Mapping[str, Any]]) -> bool:
         return any(SharedOptions.of(group, self.recorder.signature.hyperparameters).clips for group in groups)
@@ -47,23 +119,24 @@ class Stepper:
             self.recorder.kind.check(group)
 
     def step(
-        self, groups: list[Group], state: State, part: Hashable = None, starts_average: bool | None = None
+        self,
+        groups: list[Group],
+        state: State,
+        part: Hashable = None,
+        overrides: dict[str, Any] | None = None,
     ) -> None:
         """Step every parameter that has a gradient.
 
         `step_in_backward` takes one step in many calls. It gives each call a key, `part`, under which its
-        plan is kept, and decides beforehand whether the step `starts_average`.
+        plan is kept, and decides on the `overrides` beforehand.
         """
         if self.recorder.outside_values and self.recorder.is_outdated():
             self.plans.clear()
         # An override of torch's functions would run Python code each time that we look at a tensor.
         with without_function_overrides():
-            overrides: dict[str, Any] = {}
             averaging = self.averaging(groups)
-            if averaging and (
-                self.starts_average(groups, state) if starts_average is None else starts_average
-            ):
-                overrides["ema"] = 0.0
+            if overrides is None:
+                overrides = self.overrides(groups, state) if averaging else {}
             jobs, clips = [], False
             for index, group in enumerate(groups):
                 if job := self._prepare(index if part is None else (part, index), group, state):
@@ -72,7 +145,7 @@ class Stepper:
                 elif averaging:
                     self.check([group])  # its average moves even without a gradient
             self.grad_norm = None
-            if clips:
+            if clips and GRADIENT_NORM not in overrides:
                 all_work = [bucket for _, _, work in jobs for bucket in work]
                 self.grad_norm = overrides[GRADIENT_NORM] = _gradient_norm(all_work)
 

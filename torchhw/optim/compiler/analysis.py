@@ -2,8 +2,8 @@
 
 from functools import cache
 
-from torchhw.optim.engine import graph
-from torchhw.optim.engine.graph import ONE, ZERO, G, Level, Node, Program, X, operation
+from torchhw.optim.compiler import graph
+from torchhw.optim.compiler.graph import ONE, ZERO, G, Level, Node, Program, X, operation
 
 _LR = graph.setting("lr")
 
@@ -30,6 +30,7 @@ def _without_zeros(op: str, operands: list[Node]) -> Node:
     return operation(op, *operands)
 
 
+@cache
 def effective_rate(program: Program) -> Node | None:
     """The factor on the gradient: `rate` in `x -= rate * direction`, or None if the step has no such form.
 

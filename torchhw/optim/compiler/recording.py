@@ -8,20 +8,18 @@ rule reads from outside leave it the same. Otherwise the program is one that cal
 """
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchhw.errors import FallbackWarning, InputError, describe
-from torchhw.optim import trials
-from torchhw.optim.calling import Rule, RuleCall, RuleError, signature_of
-from torchhw.optim.engine import graph
-from torchhw.optim.engine.graph import (
+from torchhw.optim.compiler import graph, trials
+from torchhw.optim.compiler.calling import Rule, RuleCall, RuleError, form_of, plain, signature_of
+from torchhw.optim.compiler.graph import (
     ANY_SHAPE,
     COLUMNS,
     ONE,
@@ -34,7 +32,20 @@ from torchhw.optim.engine.graph import (
     Program,
     X,
 )
-from torchhw.optim.engine.tensors import (
+from torchhw.optim.compiler.outside import (
+    is_constant,
+    is_from_a_library,
+    outside_values,
+    undoing_random_draws,
+)
+from torchhw.optim.compiler.rounding_trials import RoundingTrials
+from torchhw.optim.compiler.shared_options import (
+    HALF_PRECISION,
+    SharedOptions,
+    with_narrow_states,
+    with_shared_options,
+)
+from torchhw.optim.compiler.stand_ins import (
     real_shape,
     sample_values,
     shape_of,
@@ -42,16 +53,14 @@ from torchhw.optim.engine.tensors import (
     state_dtype,
     trial_shape,
 )
-from torchhw.optim.options import form_of, plain
-from torchhw.optim.shared_options import SharedOptions, with_narrow_states, with_shared_options
-from torchhw.optim.symbols import CannotRecord, Option, ParameterForm, Symbol, node_of, recorded_form
+from torchhw.optim.compiler.symbols import CannotRecord, Option, ParameterForm, Symbol, node_of, recorded_form
 
 Group = Mapping[str, Any]
 _VECTOR = torch.zeros(2, dtype=torch.float64, device="cpu")
 _checked: set[tuple[Rule, Program, Any]] = set()  # the recordings that have passed in this process
 
 
-class Layout(NamedTuple):
+class KeptStates(NamedTuple):
     """The states that a rule keeps for one parameter."""
 
     states: tuple[Node | None, ...]  # in the rule's order; None for one that is not kept
@@ -59,23 +68,30 @@ class Layout(NamedTuple):
     starts_at_zero: bool
 
 
+class Rounding(NamedTuple):
+    """What storing a rule's states in fewer bits would do."""
+
+    # Each state that may have fewer bits, its place among the rule's states, and whether it is a divisor.
+    narrow_states: tuple[tuple[Node, int, bool], ...]
+    too_sensitive: list[str]  # the names of those in which a rounding error can make a step NaN or huge
+
+
 @dataclass
 class Recording:
     """A program, and the cases in which it holds."""
 
     settings: Group  # the hyperparameters with which it was recorded
-    layout: Layout
+    kept: KeptStates
     form: ParameterForm
     # The hyperparameters that the rule used in an `if`, and whether each was true.
     branches: dict[str, bool] = field(default_factory=dict)
     program: Program = field(init=False)
     obstacle: str = ""  # why the rule could not be recorded, if it could not
-    # The states that may be stored in fewer bits. They are found when first needed.
-    narrow_states: tuple[tuple[Node, int], ...] | None = None
+    rounding: Rounding | None = None  # found when it is first needed
 
     def holds_for(self, other: "Recording") -> bool:
         return (
-            self.layout == other.layout
+            self.kept == other.kept
             and all(form_of(value) == form_of(other.settings[x]) for x, value in self.settings.items())
             and all(bool(other.settings[name]) == was for name, was in self.branches.items())
             and (not self.form.was_asked or replace(other.form, was_asked=True) == self.form)
@@ -99,9 +115,9 @@ class Recorder:
             else graph.state(key)
             for name, key in zip(own_names, kind.state_names or own_names)
         }
-        self._is_ours = trials.is_from_a_library(self.rule)
+        self._is_ours = is_from_a_library(self.rule)
         self.call = RuleCall(self.rule, copies=not self._is_ours)
-        self.outside_values = [] if eager else list(trials.outside_values(self.rule, set()))
+        self.outside_values = [] if eager else list(outside_values(self.rule, set()))
         self._recordings: list[Recording] = []
         self._obstacle = ""  # set once the rule can no longer be recorded at all
         self._has_warned = False
@@ -110,7 +126,7 @@ class Recorder:
         """The recording that holds for a group's hyperparameters, and a parameter of this shape and dtype."""
         settings = {name: plain(group[name]) for name in self.signature.hyperparameters}
         form = ParameterForm(len(real_shape(param)), state_dtype(param.dtype).to_real())
-        new = Recording(settings, self._layout(settings, param), form, obstacle=self._obstacle)
+        new = Recording(settings, self._kept_states(settings, param), form, obstacle=self._obstacle)
         if known := next((each for each in self._recordings if each.holds_for(new)), None):
             return known
         if not (self.eager or new.obstacle):
@@ -119,30 +135,35 @@ class Recorder:
             except CannotRecord as error:
                 new.obstacle = str(error)
         if self.eager or new.obstacle:
-            new.program = self._calling_program(new.layout)
+            new.program = self._calling_program(new.kept)
         self._recordings.append(new)
         return new
 
     def program(self, group: Group, param: Tensor) -> Program:
-        """The recording for a parameter, with its states in as many bits as the group asks for."""
+        """The recording for a parameter, with its states in as many bits as the group asks for.
+
+        By default that is 16 for half-precision weights, if the rule can bear it, and otherwise 32.
+        """
         recording = self.recording(group, param)
-        bits = SharedOptions.of(group, self.signature.hyperparameters).state_bits
-        if bits == 32:
+        asked = None if "state_bits" in self.signature.hyperparameters else group.get("state_bits")
+        is_half = param.dtype in HALF_PRECISION
+        if asked == 32 or not (asked or is_half):
             return recording.program
-        if recording.narrow_states is None:
-            recording.narrow_states = self._narrow_states(recording, param)
-        return with_narrow_states(recording.program, bits, recording.narrow_states)
+        recording.rounding = rounding = recording.rounding or self._rounding(recording, param)
+        if not rounding.too_sensitive:
+            return with_narrow_states(recording.program, int(asked or 16), rounding.narrow_states, is_half)
+        if asked:
+            raise InputError(
+                f"{self.kind.__name__} needs state_bits=32 with these options: a rounding error in "
+                f"{' or '.join(rounding.too_sensitive)} can make a step NaN or huge, as when a rule divides "
+                "by a difference or takes its root"
+            )
+        return recording.program
 
     def step_program(self, group: Group, param: Tensor) -> Program:
         """The program of a whole step, which is `program` with the group's shared options around it."""
         shared = SharedOptions.of(group, self.signature.hyperparameters)
         return with_shared_options(self.program(group, param), shared, param.dtype.to_real())
-
-    def elementwise_program(self, group: Group) -> Program | None:
-        """The group's program, if it can be replayed on any elements from states of zero."""
-        recording = self.recording(group)
-        is_simple = recording.layout.starts_at_zero and not recording.form.was_asked
-        return recording.program if is_simple and recording.program.is_elementwise else None
 
     def starts(self, settings: Group, x: Tensor) -> dict[str, Tensor | None]:
         """What `initial_states` gives, by the rule's names for its states."""
@@ -160,10 +181,19 @@ class Recorder:
             )
         return starts
 
-    def starts_by_key(self, settings: Group, x: Tensor) -> dict[str, Tensor]:
-        """The states that do not start as zeros like x, by their keys in the optimizer's state."""
-        starts = self.starts(settings, x).items()
-        return {self.states[name].name: start for name, start in starts if start is not None}
+    def starts_by_key(
+        self, settings: Group, param: Tensor, weights: Callable[[], Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        """The states that do not start as zeros like x, by their keys in the optimizer's state.
+
+        `weights` makes a copy of the parameter, which is large. So it is called only if a start may need it,
+        and none of ours does.
+        """
+        starts = self.starts(settings, stand_in_for(param))
+        has_any = any(start is not None for start in starts.values())
+        if weights and has_any and not is_from_a_library(self.kind.initial_states):
+            starts = self.starts(settings, weights())
+        return {self.states[name].name: start for name, start in starts.items() if start is not None}
 
     def try_on(self, group: Group) -> None:
         """Record the rule for a group. Raise an error if it cannot step tensors like the group's."""
@@ -174,16 +204,16 @@ class Recorder:
             return
         if (recording := self.recording(group, param)).obstacle:
             x, g = (sample_values(param, seed) for seed in range(2))
-            with trials.undoing_random_draws(), torch.no_grad():
+            with undoing_random_draws(), torch.no_grad():
                 self.call([x, g, *self._first_states(group, x), 1], group)
             self.warn_of(recording)
         self.program(group, param)  # which refuses fewer bits than the rule needs
 
     def is_outdated(self) -> bool:
         """Whether something outside the rule has changed what it does. From then on the rule is called."""
-        if all(read() is value and trials.is_constant(value) for read, value in self.outside_values):
+        if all(read() is value and is_constant(value) for read, value in self.outside_values):
             return False
-        self.outside_values = list(trials.outside_values(self.rule, set()))
+        self.outside_values = list(outside_values(self.rule, set()))
         with suppress(CannotRecord):
             if all(each.obstacle or self._record(each) == each.program for each in self._recordings):
                 return False
@@ -199,7 +229,7 @@ class Recorder:
             message = f'{slower}: {recording.obstacle}. With backend="eager" there is no warning.'
             warnings.warn(message, FallbackWarning, stacklevel=5)
 
-    def _layout(self, settings: Group, param: Tensor) -> Layout:
+    def _kept_states(self, settings: Group, param: Tensor) -> KeptStates:
         shape = real_shape(param)
         starts = self.starts(settings, stand_in_for(param))
 
@@ -215,7 +245,7 @@ class Recorder:
         states = tuple(
             kept(node, starts[name]) if name in starts else node for name, node in self.states.items()
         )
-        return Layout(states, "k" not in starts, all(start is None for start in starts.values()))
+        return KeptStates(states, "k" not in starts, all(start is None for start in starts.values()))
 
     def _first_states(self, settings: Group, x: Tensor) -> list[Any]:
         usual = {
@@ -225,41 +255,33 @@ class Recorder:
         starts = usual | self.starts(settings, x)
         return [start.to(x) if isinstance(start, Tensor) else start for start in map(starts.get, self.states)]
 
-    def _narrow_states(self, recording: Recording, param: Tensor) -> tuple[tuple[Node, int], ...]:
-        try:
-            small = torch.empty(trial_shape(param.dim() or 1, columns=512), device="cpu")
-            places = self._places_to_round(recording, small)
-        except RuleError:  # the rule works only on the shape of its own parameter
-            places = self._places_to_round(recording, param)
-        return tuple(
-            (node, place) for place, node in enumerate(recording.layout.states) if node and place in places
-        )
+    def _rounding(self, recording: Recording, param: Tensor) -> Rounding:
+        states = {
+            place: node
+            for place, node in enumerate(recording.kept.states)
+            if node and node in recording.program.states and node.level == Level.ELEMENT
+        }
 
-    def _places_to_round(self, recording: Recording, like: Tensor) -> list[int]:
-        """The places of the states that may have fewer bits. Raises InputError if the rule cannot bear it."""
-        own, large = (trials.trial_settings(recording.settings, recording.branches, x) for x in (False, True))
-        hold_weights = trials.states_holding_weights(
-            self.call, partial(self._first_states, large), like, large
-        )
-        places = [
-            place
-            for place, node in enumerate(recording.layout.states)
-            if node in recording.program.states and node.level == Level.ELEMENT and not hold_weights[place]
-        ]
-        own = {**own, "lr": 0.5}  # a warm-up may begin at 0
-        starts = partial(self._first_states, own)
-        if sensitive := trials.states_too_sensitive_to_round(self.call, starts, like, own, places):
-            names = " or ".join(list(self.states.values())[place].name for place in sensitive)
-            raise InputError(
-                f"{self.kind.__name__} needs state_bits=32 with these options: a rounding error in {names} "
-                "can make a step NaN or huge, as when a rule divides by a difference or takes its root"
+        def tried_on(like: Tensor) -> Rounding:
+            ask = RoundingTrials(self.call, self._first_states, like, recording.settings, recording.branches)
+            narrow = {place: node for place, node in states.items() if not ask.holds_weights(place)}
+            return Rounding(
+                tuple((node, place, ask.is_divisor(place)) for place, node in narrow.items()),
+                [node.name for place, node in narrow.items() if ask.is_too_sensitive(place)],
             )
-        return places
 
-    def _calling_program(self, layout: Layout) -> Program:
-        counts_steps = (self.signature.takes_k and layout.needs_k) or self.kind._always_counts_steps
-        olds = [X, *layout.states]
-        operands = [X, G, *(node or graph.NOTHING for node in layout.states), K if counts_steps else ONE]
+        if not states:
+            return Rounding((), [])
+        with undoing_random_draws(), torch.no_grad():
+            try:
+                return tried_on(torch.empty(trial_shape(param.dim() or 1, columns=512), device="cpu"))
+            except RuleError:  # the rule works only on the shape of its own parameter
+                return tried_on(param)
+
+    def _calling_program(self, kept: KeptStates) -> Program:
+        counts_steps = (self.signature.takes_k and kept.needs_k) or self.kind._always_counts_steps
+        olds = [X, *kept.states]
+        operands = [X, G, *(node or graph.NOTHING for node in kept.states), K if counts_steps else ONE]
         news = graph.call(self.call, operands, [(old or X).level for old in olds])
         updates = [(old, new) for old, new in zip(olds, news) if old]
         return Program((*updates, *([(STEPS_TAKEN, K)] if counts_steps else [])))
@@ -268,20 +290,20 @@ class Recorder:
         if self._is_ours:  # it draws nothing, and reading the generators' states takes longer than recording
             program = self._record(recording)
         else:
-            with trials.undoing_random_draws() as has_drawn:
+            with undoing_random_draws() as has_drawn:
                 program = self._record(recording)
                 if has_drawn():
                     raise CannotRecord("it draws random numbers")
         form = recording.form if recording.form.was_asked else ParameterForm(1, torch.float64)
         key = self.rule, program, (form.dtype, *map(form_of, recording.settings.values()))
         if key not in _checked:
-            states = recording.layout.states
+            states = recording.kept.states
             trials.check_recording(program, self.call, states, form, recording.settings, recording.branches)
             _checked.add(key)
         return program
 
     def _record(self, recording: Recording) -> Program:
-        states = recording.layout.states
+        states = recording.kept.states
         if any(node and node.axes == ANY_SHAPE for node in states):
             raise CannotRecord("a state has a shape of its own")
         recording.form.was_asked |= any(node and node.level == Level.REDUCED for node in states)

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from torchhw.errors import InputError
-from torchhw.optim.engine.fewer_bits import BLOCK_BYTES, BLOCK_SIZE, store_randomly, unpacked
-from torchhw.optim.engine.graph import PACKED, STEPS_TAKEN, Level, Node, Program
+from torchhw.optim.compiler.graph import BLOCK_BYTES, BLOCK_SIZE, PACKED, STEPS_TAKEN, Level, Node, Program
+from torchhw.optim.compiler.shared_options import AVERAGE, REMAINDER, exact_weights
+from torchhw.optim.compiler.stand_ins import state_dtype
+from torchhw.optim.engine.fewer_bits import store_randomly, unpacked
 from torchhw.optim.engine.tensors import (
     as_real,
     gathered,
@@ -19,13 +21,10 @@ from torchhw.optim.engine.tensors import (
     local_part,
     scattered,
     sharding_of,
-    stand_in_for,
-    state_dtype,
 )
-from torchhw.optim.shared_options import AVERAGE, REMAINDER, exact_weights
 
 State = MutableMapping[Tensor, dict[str, Any]]
-Starts = Callable[[Tensor], Mapping[str, Tensor]]  # from the weights, the states that do not start at zero
+Starts = Callable[[Tensor, Callable[[], Tensor]], Mapping[str, Tensor]]  # see `Recorder.starts_by_key`
 _LARGE = 32_768  # the number of elements from which torch uses threads
 
 
@@ -55,12 +54,10 @@ def conform(state: dict[str, Any], param: Tensor, program: Program, starts: Star
 
 @torch.no_grad()
 def _start(state: dict[str, Any], param: Tensor, nodes: list[Node], program: Program, starts: Starts) -> None:
-    # A stand-in tells which states have starts at all, without gathering or converting the weights.
-    given = starts(stand_in_for(param))
-    if given:
-        given = starts(
-            as_real(gathered(exact_weights(param.detach(), state)).to(state_dtype(param.dtype))).clone()
-        )
+    def weights() -> Tensor:
+        return as_real(gathered(exact_weights(param.detach(), state)).to(state_dtype(param.dtype), copy=True))
+
+    given = starts(param, weights)
     for node in nodes:
         if node.name not in given:
             state[node.key] = _zeros(param, node.bits)
@@ -106,7 +103,13 @@ def convert_state(state: dict[str, Any], node: Node, param: Tensor, program: Pro
             copy.copy_(value)
         else:
             step = int(state.get(STEPS_TAKEN.name, 0))
-            store_randomly(local_part(copy, param), local_part(value, param), step, program.streams[node])
+            store_randomly(
+                local_part(copy, param),
+                local_part(value, param),
+                step,
+                program.streams[node],
+                node.is_divisor,
+            )
     state.pop(node.name if node.bits == 8 else node.name + PACKED, None)
     state[node.key] = copy
 
