@@ -104,6 +104,6 @@ def _formula(node: Node, is_operand: bool = False) -> str:
     if node.op == "constant":
         return f"{node.value:g}"
     if not node.operands:
-        return node.name if node.index is None else f"{node.name}[{node.index}]"
+        return f"{node.name}[{node.index}]" if node.op == "setting" and node.index is not None else node.name
     text = OPERATIONS[node.op].numba.format(*(_formula(operand, True) for operand in node.operands))
     return f"({text})" if is_operand else text

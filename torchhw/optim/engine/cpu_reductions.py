@@ -239,7 +239,7 @@ def _source(
         inside += store_lines(program, precision)
 
     row = ["start = (row - param * matrices * rows) * columns", "stop = min(start + columns, size)"]
-    row += [*before_row, *over_elements(program, inside, stores=not reductions), *after_row]
+    row += [*before_row, *over_elements(program, precision, inside, stores=not reductions), *after_row]
     chunk = ["matrix = chunk // chunks", "param = matrix // matrices", "record = load_int64(records, param)"]
     chunk += [*record_lines(program), "first_row = matrix * rows + chunk % chunks * chunk_rows"]
     chunk += loop("row in range(first_row, min(first_row + chunk_rows, (matrix + 1) * rows))", row)

@@ -16,14 +16,17 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from torchhw.optim.compiler.graph import BLOCK_BYTES, BLOCK_SIZE, K, Level, Node, Program
 from torchhw.optim.compiler.operations import OPERATIONS
 from torchhw.optim.engine import cpu_fewer_bits
 from torchhw.optim.engine.address_table import RecordLayout
 from torchhw.optim.engine.tensors import Precision
-from torchhw.runtime.intrinsics import ACCESS, stack_words
+from torchhw.runtime.intrinsics import ACCESS, CACHE_LINE, prefetch, stack_words
 from torchhw.runtime.jit import helper, kernel, summing_helper
+
+_BLOCKS_AHEAD = 1
 
 
 class Generated(NamedTuple):
@@ -80,7 +83,7 @@ def compile_update(program: Program, precision: Precision) -> Generated:
 def update_lines(program: Program, precision: Precision) -> list[str]:
     """The body of `update`. With 8-bit states, `start` must be the first element of a block."""
     inside = element_lines(program, precision, program.nodes) + store_lines(program, precision)
-    return buffer_lines(program) + record_lines(program) + over_elements(program, inside, stores=True)
+    return buffer_lines(program) + record_lines(program) + over_elements(program, precision, inside, stores=True)
 
 
 def buffer_lines(program: Program) -> list[str]:
@@ -129,7 +132,7 @@ def store_lines(program: Program, precision: Precision) -> list[str]:
     return lines
 
 
-def over_elements(program: Program, inside: list[str], stores: bool) -> list[str]:
+def over_elements(program: Program, precision: Precision, inside: list[str], stores: bool) -> list[str]:
     """The loop from `start` to `stop` around the lines for one element; with 8-bit states, by blocks."""
     if not program.packed:
         return loop("i in range(start, stop)", inside)
@@ -139,6 +142,11 @@ def over_elements(program: Program, inside: list[str], stores: bool) -> list[str
         block.append(f"{own}_offset = load_uint16({own}_block + {BLOCK_SIZE}, 0)")
         block.append(f"{own}_layout = load_uint16({own}_block + {BLOCK_SIZE}, 1)")
     block += loop("i in range(first, end)", inside)
+    # Packing reads no memory, so a later block is fetched meanwhile.
+    for node in (node for node in program.tensors if node.level == Level.ELEMENT):
+        size = BLOCK_BYTES if node in program.packed else BLOCK_SIZE * getattr(torch, precision.stored(node)).itemsize
+        ahead = f"{_address(program, node)} + (first // {BLOCK_SIZE} + {_BLOCKS_AHEAD}) * {size}"
+        block += loop(f"line in range(0, {size}, {CACHE_LINE})", [f"prefetch({ahead} + line)"])
     changed = {_address(program, node): node for node in program.packed if stores and node in program.changes}
     block += loop(
         f"i in range(end - first, {BLOCK_SIZE})", [f"store_float32({own}_floats, i, 0)" for own in changed]
@@ -176,7 +184,7 @@ def generate(arguments: str, lines: list[str], real: str) -> Generated:
     for dtype, access in ACCESS.items():
         scope |= {f"{verb}_{dtype}": function for verb, function in access._asdict().items()}
     scope |= {name: getattr(cpu_fewer_bits, name) for name in ("decode", "write_format")}
-    scope |= {"stack_words": stack_words, "add_in_any_order": _add_in_any_order}
+    scope |= {"prefetch": prefetch, "stack_words": stack_words, "add_in_any_order": _add_in_any_order}
     for name, dtype, stream in re.findall(r"(store_randomly_(\w+)_(\d+))", source):
         scope[name] = cpu_fewer_bits.store_randomly(dtype, int(stream))
     for name, stream, is_divisor in re.findall(r"(write_codes_(\d+)_(\d))", source):
