@@ -84,12 +84,23 @@ def store_randomly(dtype: str, stream: int) -> Any:
     return intrinsic(store)
 
 
-def _decode(typing: Any, code: Any, offset: Any, layout: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        bits = fewer_bits.decode(*(_integers(builder, each) for each in args))
-        return builder.bitcast(bits.value, ir.FloatType())
+def _header(builder: Any, block: Any) -> list[Any]:
+    """A block's offset and layout."""
+    return [_integers(builder, builder.load(_pointer(builder, block, _I16, BLOCK_SIZE + at))) for at in (0, 2)]
 
-    return types.float32(types.uint32, types.uint32, types.uint32), emit
+
+def _read_codes(typing: Any, halves: Any, block: Any) -> Any:
+    """Write the numbers of a block to an address, as bfloat16s."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        halves, block = args
+        header = _header(builder, block)
+        for first in range(0, BLOCK_SIZE, _LANES):
+            codes = builder.zext(builder.load(_pointer(builder, block, _CODES, first), align=1), _HALVES)
+            upper = fewer_bits.decode(_integers(builder, codes), *header)
+            builder.store(upper.value, _pointer(builder, halves, _HALVES, 2 * first), align=2)
+
+    return types.void(types.int64, types.int64), emit
 
 
 def _write_format(typing: Any, floats: Any, block: Any) -> Any:
@@ -113,7 +124,7 @@ def _write_format(typing: Any, floats: Any, block: Any) -> Any:
     return types.void(types.int64, types.int64), emit
 
 
-decode, write_format = intrinsic(_decode), intrinsic(_write_format)
+read_codes, write_format = intrinsic(_read_codes), intrinsic(_write_format)
 
 
 @cache
@@ -123,10 +134,7 @@ def write_codes(stream: int, is_divisor: bool) -> Any:
     def write(typing: Any, floats: Any, block: Any, place: Any, step: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
             floats, block, place, step = args
-            header = (
-                builder.load(_pointer(builder, block, _I16, BLOCK_SIZE + skipped)) for skipped in (0, 2)
-            )
-            offset, layout = (_integers(builder, each) for each in header)
+            offset, layout = _header(builder, block)
             places = _integers(builder, _HALVES(list(range(_LANES)))) + _last_16_bits(builder, place)
             for first in range(0, BLOCK_SIZE, _LANES):
                 noise = random_bits(places + first, _last_16_bits(builder, step), stream)

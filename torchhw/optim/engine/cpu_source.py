@@ -87,8 +87,9 @@ def update_lines(program: Program, precision: Precision) -> list[str]:
 
 
 def buffer_lines(program: Program) -> list[str]:
-    """A block's format depends on all its new values, so they wait on the stack until the block is done."""
-    return [f"{_address(program, node)}_floats = stack_words({BLOCK_SIZE // 2})" for node in program.packed]
+    """Room on the stack for a block's old values, and for its new ones, on all of which its format depends."""
+    words = {"halves": BLOCK_SIZE // 4, "floats": BLOCK_SIZE // 2}
+    return [f"{_address(program, x)}_{name} = stack_words({words[name]})" for x in program.packed for name in words]
 
 
 def record_lines(program: Program) -> list[str]:
@@ -108,8 +109,7 @@ def element_lines(program: Program, precision: Precision, nodes: Iterable[Node])
         if node.operands:
             value = _expression(node, program.names)
         elif node in program.packed:
-            own = _address(program, node)
-            value = f"real(decode(load_uint8({own}_block, i - first), {own}_offset, {own}_layout))"
+            value = f"real(load_bfloat16({_address(program, node)}_halves, i - first))"
         else:
             value = f"real(load_{precision.stored(node)}({_address(program, node)}, i))"
         lines.append(f"{program.names[node]} = {value}")
@@ -139,8 +139,7 @@ def over_elements(program: Program, precision: Precision, inside: list[str], sto
     block = [f"end = min(stop, first + {BLOCK_SIZE})"]
     for own in (_address(program, node) for node in program.packed):
         block.append(f"{own}_block = {own} + first // {BLOCK_SIZE} * {BLOCK_BYTES}")
-        block.append(f"{own}_offset = load_uint16({own}_block + {BLOCK_SIZE}, 0)")
-        block.append(f"{own}_layout = load_uint16({own}_block + {BLOCK_SIZE}, 1)")
+        block.append(f"read_codes({own}_halves, {own}_block)")
     block += loop("i in range(first, end)", inside)
     # Packing reads no memory, so a later block is fetched meanwhile.
     for node in (node for node in program.tensors if node.level == Level.ELEMENT):
@@ -183,7 +182,7 @@ def generate(arguments: str, lines: list[str], real: str) -> Generated:
     scope["real"] = getattr(np, real)
     for dtype, access in ACCESS.items():
         scope |= {f"{verb}_{dtype}": function for verb, function in access._asdict().items()}
-    scope |= {name: getattr(cpu_fewer_bits, name) for name in ("decode", "write_format")}
+    scope |= {name: getattr(cpu_fewer_bits, name) for name in ("read_codes", "write_format")}
     scope |= {"prefetch": prefetch, "stack_words": stack_words, "add_in_any_order": _add_in_any_order}
     for name, dtype, stream in re.findall(r"(store_randomly_(\w+)_(\d+))", source):
         scope[name] = cpu_fewer_bits.store_randomly(dtype, int(stream))

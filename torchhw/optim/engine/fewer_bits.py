@@ -109,12 +109,12 @@ def encode(upper: Any, lower: Any, noise: Any, offset: Any, layout: Any, is_divi
 
 
 def decode(code: Any, offset: Any, layout: Any) -> Any:
-    """The bit pattern of the float32 that a code stands for."""
+    """The upper half of the float32 that a code stands for. Its lower half is zero."""
     shift, has_sign = _read_layout(layout)
     last = _last_finite_code(has_sign)
     size = code & (last + 1)
-    bits = ((size + offset) << (shift + 16)).where(size > 0, 0).where(size <= last, _INFINITY << 16)
-    return bits | ((code << 24) & (has_sign << 31))
+    upper = ((size + offset) << shift).where(size > 0, 0).where(size <= last, _INFINITY)
+    return upper | ((code << 8) & (has_sign << 15))
 
 
 def _read_layout(layout: Any) -> tuple[Any, Any]:
@@ -169,9 +169,8 @@ def unpacked(stored: Tensor, param: Tensor) -> Tensor:
     for rows in parts_of(floats):
         blocks, part = cut(stored, rows, floats).reshape(-1, BLOCK_BYTES), cut(floats, rows, floats).view(-1)
         offset, layout = blocks[:, BLOCK_SIZE:].contiguous().view(torch.int16).int().split(1, dim=1)
-        part[:] = (
-            decode(blocks[:, :BLOCK_SIZE].int(), offset, layout).view(torch.float32).flatten()[: len(part)]
-        )
+        bits = decode(blocks[:, :BLOCK_SIZE].int(), offset, layout) << 16
+        part[:] = bits.view(torch.float32).flatten()[: len(part)]
     return as_shard_of(param, floats)
 
 

@@ -99,7 +99,7 @@ class _Branch:
             parts = (
                 self._integers(f"{self._load(*part)}.to(tl.int32)") for part in self._block_parts(tensor)
             )
-            loaded = f"{decode(*parts).value}.to(tl.float32, bitcast=True)"
+            loaded = f"{(decode(*parts) << 16).value}.to(tl.float32, bitcast=True)"
         else:
             loaded = self._load(self._pointers(tensor), "lanes < left")
         self.lines.append(
