@@ -61,7 +61,10 @@ def _use_store(compiled: Any, store: CodeStore) -> None:
             from numba.core.runtime import rtsys
 
             if (code := store.read(_key(signature, context))) is not None:
-                rtsys.initialize(context)  # all that compiled code needs; numba's full start-up is far slower
+                # This is all that compiled code needs of numba's slow start-up. It still runs the compiler,
+                # which takes time and memory, so it is left out if the code calls nothing in that runtime.
+                if b"NRT_" in code:
+                    rtsys.initialize(context)
                 return CompileResult._rebuild(context, *pickle.loads(code))
         return None
 

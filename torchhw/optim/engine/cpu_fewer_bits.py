@@ -86,7 +86,9 @@ def store_randomly(dtype: str, stream: int) -> Any:
 
 def _header(builder: Any, block: Any) -> list[Any]:
     """A block's offset and layout."""
-    return [_integers(builder, builder.load(_pointer(builder, block, _I16, BLOCK_SIZE + at))) for at in (0, 2)]
+    return [
+        _integers(builder, builder.load(_pointer(builder, block, _I16, BLOCK_SIZE + at))) for at in (0, 2)
+    ]
 
 
 def _read_codes(typing: Any, halves: Any, block: Any) -> Any:

@@ -83,13 +83,19 @@ def compile_update(program: Program, precision: Precision) -> Generated:
 def update_lines(program: Program, precision: Precision) -> list[str]:
     """The body of `update`. With 8-bit states, `start` must be the first element of a block."""
     inside = element_lines(program, precision, program.nodes) + store_lines(program, precision)
-    return buffer_lines(program) + record_lines(program) + over_elements(program, precision, inside, stores=True)
+    return (
+        buffer_lines(program) + record_lines(program) + over_elements(program, precision, inside, stores=True)
+    )
 
 
 def buffer_lines(program: Program) -> list[str]:
-    """Room on the stack for a block's old values, and for its new ones, on all of which its format depends."""
+    """Room on the stack for a block's old values, and for the new ones, on which its format depends."""
     words = {"halves": BLOCK_SIZE // 4, "floats": BLOCK_SIZE // 2}
-    return [f"{_address(program, x)}_{name} = stack_words({words[name]})" for x in program.packed for name in words]
+    return [
+        f"{_address(program, x)}_{name} = stack_words({words[name]})"
+        for x in program.packed
+        for name in words
+    ]
 
 
 def record_lines(program: Program) -> list[str]:
@@ -143,7 +149,11 @@ def over_elements(program: Program, precision: Precision, inside: list[str], sto
     block += loop("i in range(first, end)", inside)
     # Packing reads no memory, so a later block is fetched meanwhile.
     for node in (node for node in program.tensors if node.level == Level.ELEMENT):
-        size = BLOCK_BYTES if node in program.packed else BLOCK_SIZE * getattr(torch, precision.stored(node)).itemsize
+        size = (
+            BLOCK_BYTES
+            if node in program.packed
+            else BLOCK_SIZE * getattr(torch, precision.stored(node)).itemsize
+        )
         ahead = f"{_address(program, node)} + (first // {BLOCK_SIZE} + {_BLOCKS_AHEAD}) * {size}"
         block += loop(f"line in range(0, {size}, {CACHE_LINE})", [f"prefetch({ahead} + line)"])
     changed = {_address(program, node): node for node in program.packed if stores and node in program.changes}
