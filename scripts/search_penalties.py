@@ -1,16 +1,18 @@
-"""The search for the powers in torchhw/lm/sparse/penalty.py. It starts from them, and prints new ones.
+"""The search for the sparse model's constants. It starts from the present ones, and prints new ones.
 
-    python scripts/search_penalties.py TRAIN VALID [--words FILE ...] [--letters FILE ...] [--rounds 20]
+    python scripts/search_penalties.py TRAIN VALID [--large FILE ...] [--words FILE ...] [--letters FILE ...]
 
-TRAIN and VALID are a large text of words and its validation set: never give it a test set. The awkward texts
-of benchmarks/awkward_texts.py are made from them too. A tenth of each further file is held out.
+They are `POWERS` in torchhw/lm/sparse/penalty.py and `CLOSED_FORMS` in shared.py. TRAIN and VALID are a large
+text of words and its validation set: never give it a test set. Awkward texts are made from them too, as in
+benchmarks/awkward_texts.py. A tenth of each further file is held out. A large one is used at every order from
+2 to 6, both with its rare words and with <unk> in their place. Only the start of the others is used.
 
-The search is gradient descent on the held-out losses. A small text counts for little while the model leads
-Kneser-Ney on it, and for more the further the model falls behind.
+The search is stochastic gradient descent on the held-out losses. Each round trains a few pieces of each
+model, which counts for little while it leads Kneser-Ney, and for more the further it falls behind.
 
 The gradient comes from implicit differentiation. At the trained weights, the gradient of the penalised
-training loss is zero. If a power moves that gradient by d, the weights move by -H⁻¹d, where H is the Hessian.
-So the held-out loss, whose gradient is b, moves by -(H⁻¹b)·d, and one linear solve serves every power.
+training loss is zero. If a constant moves that gradient by d, the weights move by -H⁻¹d, where H is the
+Hessian. So the held-out loss, whose gradient is b, moves by -(H⁻¹b)·d, and one linear solve serves them all.
 """
 
 import argparse
@@ -20,131 +22,154 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from torchhw import lm
 from torchhw.lm.calibration import Calibration
-from torchhw.lm.features import blocks_of
-from torchhw.lm.fit_options import FitOptions
+from torchhw.lm.features import BEFORE_LAST, blocks_of
 from torchhw.lm.sources import help_topics
-from torchhw.lm.sparse.build import CountedTrie, count_text, starting_bias
-from torchhw.lm.sparse.penalty import (
-    POWERS,
-    SMOOTHING,
-    Law,
-    evaluate_law,
-    log_counts,
-    penalised_blocks,
-    penalties,
-)
-from torchhw.lm.sparse.softmax import Softmax
-from torchhw.lm.training import train_sparse
-from torchhw.progress import silent
-from torchhw.runtime.ranks import ALONE
+from torchhw.lm.sparse import shared as closed
+from torchhw.lm.sparse.compiled import CompiledPiece
+from torchhw.lm.sparse.counting import Text, count_tree
+from torchhw.lm.sparse.penalty import POWERS, SMOOTHING, laws_inputs, penalties
+from torchhw.lm.sparse.piece import Piece, by_level, on_other_text, piece_of
+from torchhw.lm.sparse.shared import CLOSED_FORMS, ClosedForm, Pairs, Shared
+from torchhw.lm.sparse.training import Problem, schedule_for
+from torchhw.runtime.threads import in_order_on_threads
 
 sys.path.insert(0, str(Path(__file__).with_name("benchmarks")))
 from awkward_texts import awkward_texts, first_tokens
-from kneser_ney import corpora, lines_of, perplexity
+from kneser_ney import corpora, kneser_ney, lines_of
 
 TERMS = [(role, name) for role, law in POWERS.items() for name in law]
-LARGE = 1_000_000  # events; a larger text is fitted afresh in each round, in as few steps as `fit` takes
+FORM_TERMS = [
+    (kind, name) for kind in CLOSED_FORMS for name in ClosedForm._fields[: 7 if kind == "all" else 3]
+]
+LARGE_TOKENS, EVENTS_A_ROUND, PIECE, MOST_STEPS, NUDGE = 2_000_000, 100_000, 8192, 60, 0.01
 
 
-class Problem:
+def gradient_at(piece: CompiledPiece, weights: np.ndarray) -> np.ndarray:
+    piece.weights[:] = weights
+    piece.train(np.zeros(1))
+    return piece.gradient.copy()
+
+
+def solve(trained: CompiledPiece, piece: Piece, curvature: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Some steps of preconditioned conjugate gradients towards H⁻¹ target. `curvature` is the penalty's."""
+    weights = trained.weights.copy()
+    gradient, totals = (
+        gradient_at(trained, weights),
+        np.bincount(piece.nodes, piece.counts).astype(np.float32),
+    )
+    diagonal = piece.counts * (1 - piece.counts / totals.take(piece.nodes).clip(min=1))
+    added = curvature + 0.01 * (1 + diagonal)  # a little more, for the directions that are flat
+    diagonal += added + 0.1
+    solution, residual, direction = np.zeros_like(target), target.copy(), target / diagonal
+    size = residual @ direction
+    for _ in range(12):
+        step = 0.1 / (float(np.abs(direction).max()) + 1e-20)
+        product = (gradient_at(trained, weights + step * direction) - gradient) / step + added * direction
+        if not (along := direction @ product) > 0:
+            break
+        solution += size / along * direction
+        residual -= size / along * product
+        earlier, size = size, residual @ (residual / diagonal)
+        direction = residual / diagonal + size / earlier * direction
+    return solution
+
+
+class Trial:
     """One model of one text, with the loss on its held-out part."""
 
-    def __init__(self, name: str, train: lm.Corpus, valid: lm.Corpus, shape: tuple[str, int], weight: float):
-        self.name, self.weight, self.train = f"{name}, {shape[0]} {shape[1]}", weight, train
-        self.options = FitOptions(*shape, 0, None, None, 1.0, "cpu", "auto", ALONE)
-        self.blocks, size = blocks_of(*shape), len(train.vocabulary)
-        self.yardstick = np.log(perplexity(train, valid, shape[1] + 1))
-        # The held-out loss is that of both texts together less that of the training text.
-        self.text = count_text(train.ids, size, self.blocks)
-        self.both = count_text(np.append(train.ids, valid.ids), size, self.blocks)
-        self.softmax, self.both_softmax = (Softmax(each.trie, each.links) for each in (self.text, self.both))
-        self.places = same_entries(self.text, self.both)
-        self.weights, self.solution = np.zeros((2, len(self.places)), np.float32)
-
-        # For each block: its entries, the terms that apply to it, and the logarithm that each multiplies.
-        logs, self.inputs = log_counts(self.text), []
-        for block in penalised_blocks(self.text, self.blocks):
-            terms = [number for number, (role, _) in enumerate(TERMS) if role in block.roles]
-            inputs = np.empty((len(terms), block.entries.stop - block.entries.start), np.float32)
-            for term, out in zip(terms, inputs):
-                evaluate_law(self.text, logs, block, Law(**{TERMS[term][1]: 1.0}), out)
-            self.inputs.append((block.entries, terms, inputs))
-
-    def summed_loss(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
-        loss, gradient = self.softmax.loss_and_gradient(weights, self.text.tally)
-        return loss * len(self.train), gradient * len(self.train)
-
-    def fit(self) -> tuple[np.ndarray, np.ndarray]:
-        """Train under the present powers, from the last round's weights if small. Returns λ and κ."""
-        state = penalties(self.text, self.blocks, 1.0)
-        strengths = state["discount"] * len(self.train), state["precision"] * len(self.train)
-        options = self.options._replace(steps=14, lr=0.1)
-        if len(self.train) > LARGE or not self.weights.any():
-            options = self.options._replace(steps=None if len(self.train) > LARGE else 80)
-            self.weights[:] = 0
-            self.weights[: len(self.train.vocabulary)] = starting_bias(self.train)
-        self.weights, _ = train_sparse(
-            self.text, self.softmax, self.weights, state, Calibration(self.train), options, None, silent
+    def __init__(self, name: str, train: lm.Corpus, valid: lm.Corpus, shape: tuple, weight: float):
+        """`shape` has the features, the context, and then any thresholds for pruning from order 3."""
+        self.name, self.weight, self.calibration = f"{name}, {shape}", weight, Calibration(train)
+        self.blocks, size = blocks_of(*shape[:2]), len(train.vocabulary)
+        self.problem = problem = Problem(train.ids, size, self.blocks, (0, 0, *shape[2:]), self.calibration)
+        self.skips = (
+            closed.skips_of(problem.text, Pairs.of(problem.text), 1) if BEFORE_LAST in self.blocks else None
         )
-        return strengths
+        self.valid, self.kind = Text(valid.ids, size), closed.closed_form_name(self.blocks)
+        self.shared_entries = closed.shared_entries(problem.shared.rows, valid.ids)
+        # Kneser-Ney has no estimate for new words, and here it is never pruned.
+        has_yardstick = shape[0] != "outer" and not shape[2:] and problem.statistics.counts[valid.ids].all()
+        self.yardstick = -np.log(kneser_ney(train, valid, shape[1] + 1)) if has_yardstick else None
+        steps = min(schedule_for(problem.statistics, self.blocks, None, None).steps, MOST_STEPS)
+        self.lrs, self.gap = schedule_for(problem.statistics, self.blocks, None, steps).lrs, 0.0
+        self.moments = np.zeros((len(TERMS), len(TERMS)))  # of the laws' inputs, for `whitening`
 
-    def gap_and_gradient(self) -> tuple[float, np.ndarray]:
-        """The held-out loss less Kneser-Ney's, and its gradient by the powers of λ and of κ."""
-        discount, precision = self.fit()
-        weights, events = self.weights, self.both.tally.events
-        loss, gradient = self.summed_loss(weights)
-        spread = np.zeros(len(self.both.trie.outcomes), np.float32)
-        spread[self.places] = weights
-        both_loss, both_gradient = self.both_softmax.loss_and_gradient(spread, self.both.tally)
+    def shared(self, form: ClosedForm) -> Shared:
+        weights = closed.closed_form(form, self.problem.statistics, self.skips, self.calibration)
+        return Shared.of(self.problem.shared.rows, weights)
 
+    def gradient(self, chance: np.random.Generator) -> np.ndarray:
+        """The held-out loss's, on some pieces: by the powers of λ and of κ, and one of the closed form's."""
+        names = [name for kind, name in FORM_TERMS if kind == self.kind]
+        form, name = CLOSED_FORMS[self.kind], names[chance.integers(len(names))]
+        usual, nudged = self.shared(form), self.shared(form._replace(**{name: getattr(form, name) + NUDGE}))
+        ranges = self.problem.text.ranges(PIECE)
+        share = min(1, EVENTS_A_ROUND / len(self.problem.text.ids))
+        chosen = [
+            ranges[each] for each in chance.permutation(len(ranges))[: max(1, round(share * len(ranges)))]
+        ]
+        losses, by_power, by_form = zip(*(self.on_piece(tokens, usual, nudged) for tokens in chosen))
+        events, by_forms = (
+            np.concatenate([self.valid.events(tokens) for tokens in chosen]),
+            np.zeros(len(FORM_TERMS)),
+        )
+        self.loss = sum(losses) / max(1, len(events))
+        if self.yardstick is not None and len(events):
+            self.gap += max(share, 0.2) * (self.loss - self.yardstick[events].mean() - self.gap)
+        by_forms[FORM_TERMS.index((self.kind, name))] = len(names) * sum(by_form)
+        return np.append(sum(by_power), by_forms) * len(ranges) / len(chosen) / len(self.valid.ids)
+
+    def on_piece(self, tokens: slice, usual: Shared, nudged: Shared) -> tuple[float, np.ndarray, float]:
+        """The summed held-out loss, its gradient by the powers, and its slope towards `nudged`."""
+        statistics, roles = self.problem.statistics, self.problem.roles
+        levels = count_tree(self.problem.text, tokens, self.blocks, self.problem.prune)
+        discount, precision = strengths = penalties(levels, statistics, roles, 1)
+        piece = piece_of(levels, usual.rows)
+        other, trained = (
+            on_other_text(piece, levels, usual.rows, self.valid),
+            CompiledPiece(piece, usual, strengths),
+        )
+        trained.train(self.lrs)
+        weights = trained.weights.copy()
         radius = np.sqrt(weights**2 + SMOOTHING**2)
         curvature = discount * SMOOTHING**2 / (radius * radius * radius) + precision
-        self.solve(gradient, curvature, both_gradient[self.places] * events - gradient)
-        by_log = -self.solution * weights * np.array([discount / radius, precision])
+        solution = solve(trained, piece, curvature, gradient_at(CompiledPiece(other, usual), weights))
+
         by_power = np.zeros((2, len(TERMS)))
-        for entries, terms, inputs in self.inputs:
-            by_power[:, terms] += by_log[:, entries] @ inputs.T
-        held_out = events - len(self.train)
-        return (both_loss * events - loss) / held_out - self.yardstick, by_power / held_out
+        by_logs = by_level(
+            (-solution * weights * np.array([discount / radius, precision])).T, piece.entry_edges
+        )
+        for own_roles, law, by_log in zip(roles, laws_inputs(levels, statistics), by_logs):
+            terms = [number for number, (role, _) in enumerate(TERMS) if role in own_roles]
+            inputs = np.array(
+                [np.broadcast_to(getattr(law, TERMS[x][1]), len(by_log)) for x in terms], np.float32
+            )
+            by_power[:, terms] += (inputs @ by_log).T
+            self.moments[np.ix_(terms, terms)] += inputs[:, ::16] @ inputs[:, ::16].T
 
-    def solve(self, gradient: np.ndarray, penalty_curvature: np.ndarray, target: np.ndarray) -> None:
-        """Take a few more steps of preconditioned conjugate gradients towards H⁻¹ target."""
-        counts = self.text.tally.entries.astype(np.float32)
-        diagonal = counts * (1 - counts / self.text.tally.nodes[self.text.links.nodes].astype(np.float32))
-        added = penalty_curvature + 0.01 * (1 + diagonal)  # a little more, for the directions that are flat
-        diagonal += added + 0.1
+        def losses_under(shared: Shared) -> tuple[float, float]:
+            """The held-out loss, and the slope of the training loss along the solution."""
+            entries = self.shared_entries[:, self.valid.events(tokens)]
+            loss = CompiledPiece(other, shared).loss_at(weights) - np.append(shared.weights, 0)[entries].sum()
+            own, step = CompiledPiece(piece, shared), 0.1 / (float(np.abs(solution).max()) + 1e-20)
+            return loss, (own.loss_at(weights + step * solution) - own.loss_at(weights - step * solution)) / (
+                2 * step
+            )
 
-        def times_hessian(vector: np.ndarray) -> np.ndarray:
-            step = 0.1 / (float(np.abs(vector).max()) + 1e-20)
-            return (self.summed_loss(self.weights + step * vector)[1] - gradient) / step + added * vector
-
-        steps = 6 if self.solution.any() else 20
-        residual = target - times_hessian(self.solution)
-        direction = residual / diagonal
-        size = residual @ direction
-        for _ in range(steps):
-            product = times_hessian(direction)
-            if not (along := direction @ product) > 0:
-                break
-            self.solution += size / along * direction
-            residual -= size / along * product
-            scaled = residual / diagonal
-            earlier, size = size, residual @ scaled
-            direction = scaled + size / earlier * direction
+        (loss, slope), (nudged_loss, nudged_slope) = losses_under(usual), losses_under(nudged)
+        return loss, by_power, (nudged_loss - loss - nudged_slope + slope) / NUDGE
 
 
-def same_entries(part: CountedTrie, whole: CountedTrie) -> np.ndarray:
-    """Where each entry of a text's tree lies in the tree of a text that includes it."""
-    size, nodes = part.trie.vocab_size, np.arange(len(part.trie.tokens))
-    for own, theirs in zip(part.trie.levels()[1:], whole.trie.levels()[1:]):
-        keys = whole.links.node_parents[theirs].astype(np.int64) * size + whole.trie.tokens[theirs]
-        wanted = nodes[part.links.node_parents[own]] * size + part.trie.tokens[own]
-        nodes[own] = theirs.start + np.searchsorted(keys, wanted)
-    keys = whole.links.nodes.astype(np.int64) * size + whole.trie.outcomes
-    return np.searchsorted(keys, nodes[part.links.nodes] * size + part.trie.outcomes)
+def split(lines: list[str]) -> tuple[list[str], list[str]]:
+    """Of 100 blocks of lines, every tenth is held out."""
+    parts: tuple[list[str], list[str]] = [], []
+    for number, line in enumerate(lines):
+        parts[number * 100 // len(lines) % 10 == 9].append(line)
+    return parts
 
 
 def small_texts(train: list[str], valid: list[str], others: list[tuple[Path, str]]) -> Iterator[tuple]:
@@ -154,8 +179,8 @@ def small_texts(train: list[str], valid: list[str], others: list[tuple[Path, str
         yield name, *lines, "word"
     yield "a long text, unevenly repeated", unevenly(first_tokens(middle, 100_000)), valid[::5], "word"
     yield "its letters", first_tokens(middle, 500_000, "char"), some_valid, "char"
-    for number in range(12):
-        tiny = first_tokens(middle[len(middle) * number // 12 :], (600, 1200, 2400, 4000)[number % 4])
+    for number in range(20):
+        tiny = first_tokens(middle[len(middle) * number // 20 :], (600, 1200, 2400, 4000)[number % 4])
         yield f"tiny text {number}", tiny, first_tokens(some_valid, 5000), "word"
     drawn = [" ".join(map(str, line)) for line in np.random.default_rng(0).zipf(1.3, (1500, 20)) % 3000]
     yield "independent words", drawn[:1000], drawn[1000:], "word"
@@ -164,9 +189,7 @@ def small_texts(train: list[str], valid: list[str], others: list[tuple[Path, str
     texts["Python's help"] = list(dict.fromkeys(lines_of(help_topics("word")))), "word"
     for name, (lines, unit) in texts.items():
         lines = first_tokens(lines, 30_000 if unit == "word" else 70_000, unit)
-        parts: tuple[list[str], list[str]] = [], []
-        for number, line in enumerate(lines):
-            parts[number * 100 // len(lines) % 10 == 9].append(line)
+        parts = split(lines)
         yield name, *parts, unit
         if unit == "word":
             for size in (1000, 2000, 4000):
@@ -180,68 +203,95 @@ def unevenly(lines: list[str]) -> list[str]:
     return [line for number, line in enumerate(lines) for _ in range(1 + number % 5)]
 
 
-def problems_of(train_path: Path, valid_path: Path, others: list[tuple[Path, str]]) -> list[Problem]:
-    """The large text comes first, and counts about as much as all the others."""
+def trials_of(
+    train_path: Path, valid_path: Path, large: list[Path], others: list[tuple[Path, str]]
+) -> list[Trial]:
+    """The first text counts about as much as the other large ones together, and as all the small ones."""
     train = lm.Corpus.read(train_path).with_unknown()
     valid = replace(lm.Corpus.read(valid_path, vocabulary=train.vocabulary), new_tokens=())
-    problems = [Problem(train_path.name, train, valid, (features, 4), 30) for features in ("all", "ngram")]
+    orders = [("all", 1), *((features, context) for features in ("all", "ngram") for context in range(2, 6))]
+    orders += [("all", 4, 1), ("ngram", 3, 1)]
+    wanted = [
+        (train_path.name, train, valid, shape, (60 if shape == ("all", 4) else 12))
+        for shape in [*orders, ("outer", 2)]
+    ]
+    for path in large:
+        lines = split(first_tokens(lines_of(lm.Corpus.read(path)), LARGE_TOKENS))
+        whole = lm.Corpus.from_text("\n".join(lines[0])).with_unknown()
+        as_it_is = whole, lm.Corpus.from_text("\n".join(lines[1]), vocabulary=whole.vocabulary)
+        for name, texts in ((path.name, corpora(*lines)), (f"{path.name} with its rare words", as_it_is)):
+            wanted += [(name, *texts, shape, 4 / len(large)) for shape in orders]
     for number, (name, *lines, unit) in enumerate(small_texts(lines_of(train), lines_of(valid), others)):
         texts = corpora(*lines, unit)
         shapes = [("all", 1), ("all", 2), ("ngram", 2), ("all", 4), ("ngram", 4)]
         if len(texts[0]) < 250_000:
             shapes += [("all", (3, 7, 12)[number % 3]), ("ngram", (12, 3, 7)[number % 3])]
-        problems += [Problem(name, *texts, shape, 0.7) for shape in shapes]
-    return problems
+        wanted += [(name, *texts, shape, 0.95 if name.startswith("tiny") else 0.5) for shape in shapes]
+    return list(in_order_on_threads(lambda arguments: Trial(*arguments), wanted))
 
 
-def whitening(problems: list[Problem]) -> np.ndarray:
-    """Directions in which the powers change the penalties independently, and by equal amounts."""
-    moments = np.zeros((len(TERMS), len(TERMS)))
-    for problem in problems:
-        for _, terms, inputs in problem.inputs:
-            sample = inputs[:, :: 1 + inputs.shape[1] // 2000]
-            moments[np.ix_(terms, terms)] += problem.weight * sample @ sample.T / sample.shape[1]
-    values, vectors = np.linalg.eigh(moments / sum(each.weight * len(each.inputs) for each in problems))
-    return vectors / np.sqrt(values + 0.004)
+def whitening(trials: list[Trial]) -> np.ndarray:
+    """Directions in which the constants change the model independently, and by about equal amounts."""
+    moments = sum(each.weight * each.moments / max(1, np.trace(each.moments)) for each in trials)
+    values, vectors = np.linalg.eigh(moments * 20 / np.trace(moments))
+    directions, count = np.diag(np.full(2 * len(TERMS) + len(FORM_TERMS), 0.4)), len(TERMS)
+    directions[:count, :count] = directions[count : 2 * count, count : 2 * count] = vectors / np.sqrt(
+        values + 0.004
+    )
+    return directions
 
 
-def search(problems: list[Problem], rounds: int, lr: float) -> None:
-    """Adam along the whitened directions. It changes `POWERS` in place."""
-    directions, mean, square = whitening(problems), 0.0, 0.0
+def search(trials: list[Trial], rounds: int, lr: float) -> None:
+    """Adam along the whitened directions. It changes `POWERS` and `CLOSED_FORMS` in place."""
     powers = np.array([POWERS[role][name] for role, name in TERMS]).T
+    constants = np.append(powers, [getattr(CLOSED_FORMS[kind], name) for kind, name in FORM_TERMS])
+    mean = square = 0.0
     for done in range(1, rounds + 1):
-        gradient, gaps = 0.0, {}
-        for problem in problems:
-            gaps[problem.name], by_power = problem.gap_and_gradient()
-            urgency = 1 if problem in problems[:2] else 0.03 + np.logaddexp(0, gaps[problem.name] / 0.006) / 4
-            gradient = gradient + problem.weight * urgency * by_power @ directions
-        shown = [*list(gaps)[:2], *sorted(gaps, key=gaps.get)[:-5:-1]]
-        print(
-            "; ".join(f"{name}: {np.expm1(gaps[name]):+.2%}" for name in shown), file=sys.stderr, flush=True
-        )
 
-        mean, square = 0.75 * mean + 0.25 * gradient, 0.8 * square + 0.2 * gradient**2
-        sizes = np.sqrt(square / (1 - 0.8**done))
-        step = mean / (1 - 0.75**done) / (sizes + 0.3 * sizes.mean())
-        powers -= lr * min(1, 2.1 - 2 * done / rounds) * step @ directions.T
-        for (role, name), pair in zip(TERMS, powers.T.tolist()):
+        def weighted(number: int, done: int = done) -> np.ndarray:
+            trial = trials[number]
+            gradient = trial.gradient(np.random.default_rng([done, number]))
+            behind = np.logaddexp(0, trial.gap / 0.006) / 4
+            return trial.weight * (behind + (0.03 if trial.weight < 1 else 1)) * gradient
+
+        gradient = sum(in_order_on_threads(weighted, range(len(trials))))
+        if done == 1:
+            directions = whitening(trials)
+        shown = [*trials[:9], *sorted(trials, key=lambda each: -each.gap)[:5]]
+        print("; ".join(f"{x.name}: {np.expm1(x.gap):+.1%}" for x in shown), file=sys.stderr, flush=True)
+
+        mean, square = (
+            0.75 * mean + 0.25 * gradient @ directions,
+            0.9 * square + 0.1 * (gradient @ directions) ** 2,
+        )
+        sizes = np.sqrt(square / (1 - 0.9**done))
+        step = mean / (1 - 0.75**done) / (sizes + 0.1 * sizes.mean())
+        constants -= lr * min(1, 2.1 - 2 * done / rounds) * directions @ step
+        for (role, name), pair in zip(TERMS, constants[: powers.size].reshape(2, -1).T.tolist()):
             POWERS[role][name] = tuple(pair)
+        for (kind, name), value in zip(FORM_TERMS, constants[powers.size :].tolist()):
+            CLOSED_FORMS[kind] = CLOSED_FORMS[kind]._replace(
+                **{name: max(value, 0.05) if name == "prior" else value}
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("train", type=Path)
     parser.add_argument("valid", type=Path)
-    parser.add_argument("--words", type=Path, nargs="*", default=[])
-    parser.add_argument("--letters", type=Path, nargs="*", default=[])
-    parser.add_argument("--rounds", type=int, default=20)
+    for option in ("--large", "--words", "--letters"):
+        parser.add_argument(option, type=Path, nargs="*", default=[])
+    parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--lr", type=float, default=0.025)
     given = parser.parse_args()
     others = [(path, "word") for path in given.words] + [(path, "char") for path in given.letters]
-    search(problems_of(given.train, given.valid, others), given.rounds, given.lr)
+    with threadpool_limits(1, "blas"):
+        search(trials_of(given.train, given.valid, given.large, others), given.rounds, given.lr)
     for role, law in POWERS.items():
         pairs = (f'        "{name}": ({first:.2f}, {second:.2f}),\n' for name, (first, second) in law.items())
         print(f'    "{role}": {{\n{"".join(pairs)}    }},')
+    for kind, form in CLOSED_FORMS.items():
+        print(f'    "{kind}": ClosedForm{tuple(round(x, 2) for x in form[: 7 if kind == "all" else 3])},')
 
 
 if __name__ == "__main__":

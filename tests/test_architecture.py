@@ -94,6 +94,7 @@ def test_no_import_points_back_up_within_lm():
         "text",
         "training_loop",
         "sorted_rows",
+        "rows",
         "features",
     ]
     parts = {module: module.split(".")[2] for module in FILES if module.startswith("torchhw.lm.")}

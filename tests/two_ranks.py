@@ -13,12 +13,12 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
 from torchhw import InputError, lm
 from torchhw.__main__ import main
 from torchhw.lm.sources import random_source
+from torchhw.lm.sparse.training import Problem
 from torchhw.optim import LAMB, OPTIMIZERS, Adafactor, Adam, Momentum, Muon, RuleOptimizer
 from torchhw.optim.engine.cpu import CpuStep
 from torchhw.regression import Regressor, mbgd
@@ -171,14 +171,11 @@ def check_the_first_fsdp():
 
 
 def check_sharded_language_models():
-    """Each rank steps only its own weights, and all end with the model of one process."""
+    """Each rank trains only its own pieces, and all end with the model of one process, bit for bit."""
     ids = np.random.default_rng(0).zipf(1.3, (300, 12)) % 90
-    corpus, stepped = lm.Corpus.from_tokens(ids[:280]), []
+    corpus = lm.Corpus.from_tokens(ids[:280])
     valid = lm.Corpus.from_tokens(ids[280:], corpus.with_unknown().vocabulary)
     flat = lm.Corpus.from_tokens(np.random.default_rng(0).integers(700, size=(3000, 100)))
-    register_optimizer_step_post_hook(
-        lambda optimizer, *_: stepped.append(optimizer.param_groups[0]["params"])
-    )
     for text, options in [
         (corpus, {"prune": 1, "valid": valid}),
         (corpus, {"features": "ngram", "prune": 9, "recall": 9}),
@@ -188,13 +185,16 @@ def check_sharded_language_models():
         (lm.Corpus.from_text("a"), {}),
         (flat, {}),
     ]:
-        for name, distributed in (("alone", False), ("shared", True)):
-            model = lm.fit(text, steps=6, distributed=distributed, **options)
+        seen = {"alone": [], "shared": []}
+        for name, progress in seen.items():
+            model = lm.fit(text, steps=6, distributed=name == "shared", callback=progress.append, **options)
             model.save(f"{name}{dist.get_rank()}")
-        alone, shared = (load_file(f"{name}{dist.get_rank()}") for name in ("alone", "shared"))
+        alone, shared = (load_file(f"{name}{dist.get_rank()}") for name in seen)
         for name in alone:
-            np.testing.assert_allclose(shared[name], alone[name], rtol=1e-5, atol=1e-5, err_msg=name)
-    assert len(stepped[-1][0]) < 0.6 * model.weight_count
+            tolerance = 1e-5 if "recall" in options else 0
+            np.testing.assert_allclose(shared[name], alone[name], tolerance, tolerance, err_msg=name)
+    assert seen["shared"][0].total < 0.6 * seen["alone"][0].total
+    assert seen["shared"][-7:] == seen["alone"][-7:]
     with pytest.raises(InputError, match="same corpus"):
         lm.fit(lm.Corpus.from_text("a b" + " a" * dist.get_rank()), distributed=True)
 
@@ -209,6 +209,7 @@ def check_models():
         ),
         lambda **how: lm.fit(corpus, steps=5, **how).training_loss,
         lambda **how: lm.fit(corpus, steps=5, backend="tensor", **how).training_loss,
+        lambda **how: lm.fit(corpus, "concat", steps=5, **how).training_loss,
         lambda **how: lm.fit(corpus, steps=5, dense=True, **how).training_loss,
         lambda **how: mbgd(X[:, 1:], X[:, 0], 0.1, 3, 8, drop_last=False, seed=0, **how).weights,
         lambda **how: Regressor(2, **how).fit(X[:, 1:], X[:, 0]).coef_,
@@ -219,7 +220,7 @@ def check_models():
 
 if sys.argv[1:]:
     if os.environ["RANK"] == "1":
-        register_optimizer_step_post_hook(lambda *_: os._exit(9))
+        Problem.train_piece = lambda *_, **__: os._exit(9)
     main()
 else:
     dist.init_process_group("gloo")

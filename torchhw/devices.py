@@ -18,7 +18,7 @@ from torchhw.experiments.replicas import Loss, Task
 from torchhw.lm.sources import help_topics
 from torchhw.optim import Adam
 from torchhw.optim.spec import OptimizerLike, OptimizerSpec
-from torchhw.progress import Callback, Progress, silent
+from torchhw.progress import PIECES, Callback, Progress, silent
 from torchhw.regression import mbgd
 from torchhw.runtime.device_choice import present_devices, resolve_device
 
@@ -167,7 +167,8 @@ def targets(device: str | None = None) -> list[Target]:
 
 def _measure(name: str, job: Job, target: Target, seed: int, callback: Callback) -> _Outcome:
     def report(progress: Progress) -> None:
-        callback(Progress(str(target), progress.step, progress.total, {name: progress.values["loss"]}))
+        if progress.run != PIECES:
+            callback(Progress(str(target), progress.step, progress.total, {name: progress.values["loss"]}))
 
     run = job(target, seed)
     result = run(report).detach().cpu().clone()  # a copy, since the timed runs may go on changing it

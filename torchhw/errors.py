@@ -81,3 +81,11 @@ def require_count(name: str, value: object, least: int = 1, most: float = math.i
 def require_non_negative(name: str, value: float) -> None:
     if not 0 <= value < math.inf:
         raise InputError(f"{name} must be finite and at least 0; got {value!r}")
+
+
+def require_finite_loss(loss: float, lr: float, earlier: Any = ()) -> float:
+    if not math.isfinite(loss):
+        raise DivergenceError(
+            f"training diverged: the loss is {loss} with the step size lr={lr:g}; lower it", losses=earlier
+        )
+    return loss

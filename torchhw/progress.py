@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from torch import Tensor
 
+PIECES = "pieces"  # a run that counts the pieces of a sparse model, and so is no curve
 STEPS_PER_READ = 100  # few waits for an accelerator, and a progress bar that still moves
 
 

@@ -3,10 +3,8 @@
 The text is for `lm fit`; without one, text is made up.
 """
 
-import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from functools import partial
 from itertools import cycle
@@ -16,7 +14,6 @@ import torch
 from language_models import write_text
 from optimizers import MODELS, PEERS, Maker, Shapes, Step, finished, parameters, rows
 from timing import Row, print_table, race, versus
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from training import FAMILY, iterations, whole_update
 from watching import overheads
 
@@ -78,32 +75,13 @@ def other_steps() -> Iterator[Row]:
     yield whole_update("500 million", LARGEST, "cuda")
 
 
-def fit_times(corpus: lm.Corpus, device: str) -> tuple[float, float]:
-    """The seconds from the first optimizer step to the last loss, and of the whole fit."""
-    marks: list[float] = []
-
-    def mark(*_: object) -> None:
-        marks.append(time.perf_counter())
-
-    start = time.perf_counter()
-    with register_optimizer_step_pre_hook(mark):
-        lm.fit(corpus, steps=40, device=device, callback=mark)
-    return marks[-1] - marks[0], time.perf_counter() - start
-
-
-def median_fit_times(corpus: lm.Corpus, device: str) -> list[float]:
-    fit_times(corpus, device)
-    return [statistics.median(times) for times in zip(*(fit_times(corpus, device) for _ in range(3)))]
-
-
 def language_model(path: Path) -> Iterator[Row]:
     corpus = lm.Corpus.read(path)
     torch.set_num_threads(2)
-    (our_steps, our_fit), (cpu_steps, cpu_fit) = (
-        median_fit_times(corpus, device) for device in ("cuda", "cpu")
+    fit = partial(lm.fit, corpus)
+    yield versus(
+        f"`lm.fit` on {len(corpus):,} tokens", partial(fit, device="cuda"), {"two CPU cores": fit}, rounds=3
     )
-    yield Row(f"40 steps of training on {len(corpus):,} tokens", our_steps, "two CPU cores", cpu_steps)
-    yield Row("the whole `lm.fit`, with counting", our_fit, "two CPU cores", cpu_fit)
 
 
 def main(text: str | None = None) -> None:

@@ -60,9 +60,7 @@ def test_lm_fit_eval_sample(cli, curve, options):
     Path("new.txt").write_text("a z\n")
     fitted = cli("lm", "fit", "t.txt", "--out", "new folder/model", "--valid", "t.txt", *options)
     assert cli("lm", "eval", "new folder/model", "t.txt")["loss"] == pytest.approx(fitted["loss"], rel=1e-5)
-    assert min(curve(Path(fitted["logdir"], "validation")).values()) == pytest.approx(
-        fitted["loss"], rel=1e-5
-    )
+    assert curve(Path(fitted["logdir"], "validation"))[250] == pytest.approx(fitted["loss"], rel=1e-5)
     scores = cli("lm", "eval", "new folder/model", "new.txt", "--per-line")
     assert scores["unknown"] == 1
     assert scores["lines"][0]["log_probability"] == pytest.approx(

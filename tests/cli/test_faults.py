@@ -97,6 +97,22 @@ def test_a_full_disk(python, arguments):
     assert nothing_was_lost()
 
 
+@posix
+def test_a_disk_that_fills_while_pieces_are_put_away(python):
+    import resource
+
+    Path("long.txt").write_text(
+        " ".join(str(number * number % 1009 % (number + 1)) for number in range(90_000))
+    )
+    done = python(
+        *["-m", "torchhw", "lm", "fit", "long.txt", "--out", "model", "--steps", 2, "--context", 9],
+        check=False,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)),
+    )
+    assert done.returncode == 1 and "too large" in done.stderr and done.stderr.count("\n") == 1
+    assert nothing_was_lost()
+
+
 def command_that_runs(statement):
     """Arguments for Python: `torchhw trace`, with a statement in place of its work."""
     return (
@@ -147,6 +163,14 @@ def test_light_commands_import_neither_torch_nor_numba(python, arguments):
     assert "typer" in imported and not {"torch", "numba", "matplotlib"} & set(imported)
 
 
+def test_a_second_lm_fit_imports_neither_torch_nor_numba(python):
+    for _ in range(2):
+        done = python(
+            "-X", "importtime", "-m", "torchhw", "lm", "fit", "t.txt", "--out", "m", "--valid", "t.txt"
+        )
+    assert not {"torch", "numba"} & set(done.stderr.split())
+
+
 @pytest.mark.parametrize("module", ["typer", "numpy", "numba", "torch.nn"])
 def test_ctrl_c_during_an_import(python, module):
     Path("t").write_text("a b")
@@ -161,7 +185,7 @@ sys.meta_path.insert(0, Interrupter())
 from torchhw.__main__ import main
 main()
 """
-    done = python("-c", script, "lm", "fit", "t", "--out", "m", "--steps", 10**6, check=False)
+    done = python("-c", script, "lm", "fit", "t", "--out", "m", "--dense", "--steps", 10**6, check=False)
     assert (done.returncode, done.stderr) == (130, "")
     assert not Path("m").exists()
 
@@ -171,8 +195,8 @@ def test_sigterm_leaves_no_draft(python):
     Path("m").write_text("earlier")
     script = """
 import signal
-from torchhw.storage import model_file
-model_file.save_file = lambda *_: signal.raise_signal(signal.SIGTERM)
+from torchhw.lm.sparse.joining import FinishedPieces
+FinishedPieces._read = lambda *_: signal.raise_signal(signal.SIGTERM)
 from torchhw.__main__ import main
 main()
 """

@@ -101,6 +101,11 @@ def test_listed_and_new_words_keep_about_their_probability():
 def test_the_runs_are_reported_and_a_dense_model_is_refused():
     reports = []
     fit(Corpus.from_text("a b"), classes=True, steps=2, callback=reports.append)
-    assert list(dict.fromkeys(each.run for each in reports)) == ["training", "few classes", "many classes"]
+    assert list(dict.fromkeys(each.run for each in reports)) == [
+        "pieces",
+        "training",
+        "few classes",
+        "many classes",
+    ]
     with pytest.raises(InputError, match="classes are for the sparse model"):
         fit(Corpus.from_text("a b"), classes=True, dense=True)

@@ -20,7 +20,7 @@ def fit_and_use(**options):
 def tensor_gradient():
     corpus = lm.Corpus.from_text("a b\na c a")
     model = lm.SparseLM(corpus)
-    model.objective(corpus, backend="tensor")().backward()
+    model.loss(corpus).backward()
     return model.weight.grad.tolist()
 
 

@@ -9,8 +9,6 @@ import torch
 
 from torchhw.lm import Corpus, LanguageModel, LinearLM, fit, theta_star
 from torchhw.lm.sources import help_topics
-from torchhw.lm.sparse.build import count_text
-from torchhw.lm.sparse.penalty import penalties
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "benchmarks" / "kneser_ney.py"))
 corpora, kneser_ney = BENCHMARK["corpora"], BENCHMARK["perplexity"]
@@ -48,6 +46,12 @@ def test_it_beats_kneser_ney_on_words_and_ties_on_letters(features, unit, most):
     assert ratio_to_kneser_ney(*help_lines(unit), features, unit=unit) < most
 
 
+@pytest.mark.parametrize("features", ["all", "ngram"])
+@pytest.mark.parametrize("context", [2, 3])
+def test_short_contexts_beat_kneser_ney_too(features, context):
+    assert ratio_to_kneser_ney(*help_lines(), features, context) < 1
+
+
 AWKWARD = {
     "two subjects": lambda lines, test: (lines + made_up_lines(60, 0), made_up_lines(200, 1)),
     "uneven duplicates": lambda lines, test: (
@@ -72,7 +76,7 @@ def test_it_keeps_up_with_kneser_ney_on_awkward_texts(kind, features, most):
 
 @pytest.mark.parametrize("features", ["all", "ngram"])
 def test_every_context_converges_in_the_steps_that_a_large_text_gets(features, monkeypatch):
-    monkeypatch.setattr("torchhw.lm.training._WEIGHT_UPDATES", 0)
+    monkeypatch.setattr("torchhw.lm.sparse.training.WEIGHT_UPDATES", 0)
     lines, test = help_lines()
     training, test = corpora(lines[:1500], test[:400])
     best = math.inf
@@ -117,7 +121,7 @@ def test_it_beats_smoothed_bigrams_on_held_out_text():
     bigrams = LinearLM(len(corpus.vocabulary)).load_theta(theta_star(corpus, "onehot", add_k=0.1))
     loss = model.evaluate(valid).loss
     assert loss < 0.7 * LanguageModel(bigrams, corpus.vocabulary).evaluate(valid).loss
-    assert loss == pytest.approx(min(at.values["loss"] for at in seen if at.run == "validation"))
+    assert loss == pytest.approx([at.values["loss"] for at in seen if at.run == "validation"][-1])
 
 
 def test_cuda(cuda):
@@ -125,18 +129,20 @@ def test_cuda(cuda):
     assert fit(corpus, device=cuda).training_loss == pytest.approx(fit(corpus).training_loss, rel=1e-3)
 
 
-@pytest.mark.parametrize("dense", [False, True])
-def test_validation_keeps_the_best_weights_and_does_not_disturb_training(dense):
+@pytest.mark.parametrize(
+    "options", [{}, {"prune": [0, 1]}, {"backend": "tensor"}, {"features": "concat"}, {"dense": True}]
+)
+def test_the_validation_curve_ends_at_the_models_loss_and_does_not_disturb_training(options):
     corpus, runs = Corpus.from_text("a b c\na b d\nb a"), ([], [])
-    valid = Corpus.from_text("c b z a", vocabulary=corpus.with_unknown().vocabulary)
-    fit(corpus, dense=dense, steps=18, callback=runs[0].append)
-    model = fit(corpus, dense=dense, steps=18, valid=valid, callback=runs[1].append)
-    training = [at for at in runs[1] if at.run == "training"]
+    valid = Corpus.from_text("c b z a\na b c\nb b a", vocabulary=corpus.with_unknown().vocabulary)
+    fit(corpus, steps=18, callback=runs[0].append, **options)
+    model = fit(corpus, steps=18, valid=valid, callback=runs[1].append, **options)
+    plain, training = ([at for at in run if at.run == "training"] for run in runs)
     validation = {at.step: at.values["loss"] for at in runs[1] if at.run == "validation"}
-    assert training[:-1] == runs[0][:-1]
+    assert training == plain
     assert list(validation) == list(range(0, 19, 2))
-    assert model.evaluate(valid).loss == pytest.approx(min(validation.values()))
-    assert min(validation.values()) < validation[18]
+    assert model.evaluate(valid).loss == pytest.approx(validation[18])
+    assert model.evaluate(corpus.with_unknown()).loss == pytest.approx(model.training_loss)
 
 
 def test_a_dense_fit_balances_the_loss_against_its_prior():
@@ -146,20 +152,8 @@ def test_a_dense_fit_balances_the_loss_against_its_prior():
     assert module.weight.grad.abs().max() < 0.02
 
 
-def test_a_sparse_fit_balances_the_loss_against_its_penalty():
-    corpus = Corpus.from_text("a b <unk>\na c\nb a")
-    module = fit(corpus, penalty=2.0).module
-    blocks, theta = module.feature_map.blocks, module.weight
-    state = penalties(count_text(corpus.ids, len(corpus.vocabulary), blocks), blocks, 2.0)
-    state = {name: torch.from_numpy(array) for name, array in state.items()}
-    penalty = state["discount"] @ (theta**2 + 0.55**2).sqrt() + state["precision"] @ theta**2 / 2
-    (len(corpus) * (module.loss(corpus) + penalty)).backward()
-    assert module.weight.grad.abs().max() < 0.02
-
-
-@pytest.mark.parametrize("dense", [False, True])
-def test_a_small_model_starts_at_the_frequencies_and_takes_250_steps(dense):
+def test_a_small_dense_model_starts_at_the_frequencies_and_takes_250_steps():
     seen = []
-    fit(Corpus.from_text("a a a"), dense=dense, callback=seen.append)
+    fit(Corpus.from_text("a a a"), dense=True, callback=seen.append)
     assert [at.step for at in seen] == list(range(251))
     assert seen[0].values["loss"] == pytest.approx(-0.75 * math.log(0.75) - 0.25 * math.log(0.25))

@@ -1,7 +1,8 @@
 """`torchhw lm fit` and `lm mix`, the two commands that write a model."""
 
 from pathlib import Path
-from typing import Annotated
+from tempfile import gettempdir
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -18,10 +19,11 @@ from torchhw.cli.output import (
     written_note,
 )
 from torchhw.errors import InputError
-from torchhw.runtime.imports import importing_meanwhile
+from torchhw.progress import Progress
 from torchhw.runtime.ranks import Ranks, torchrun_group
 
 _FEATURES_HELP = "onehot, concat, outer, ngram or all. Default: all; ngram for ARPA; outer if dense."
+_PRUNE_HELP = "Drop runs of three or more tokens seen at most N times. Or an N for each order, as 0,1,2."
 _ARPA_KEEPS_NO_OPTIONS = "An ARPA file keeps no options: prepare the text that it scores in the same way."
 Out = Annotated[Path, Option(help="The model file to write. A name ending in .arpa gets that format.")]
 
@@ -34,7 +36,7 @@ def fit(
     context: Annotated[int | None, Option(help="Tokens of context for ngram and all. Default: 4.")] = None,
     recall: Annotated[int, Option(help="Also expect the words among a document's last N tokens.")] = 0,
     classes: Annotated[bool, Option("--classes", help="Mix in two models of word classes.")] = False,
-    prune: Annotated[int, Option(help="Drop runs of three or more tokens seen at most N times.")] = 0,
+    prune: Annotated[str, Option(metavar="N", help=_PRUNE_HELP)] = "0",
     max_vocabulary: Annotated[int | None, Option(help="Keep only the N most frequent tokens.")] = None,
     word_list: Annotated[
         Path | None,
@@ -43,7 +45,7 @@ def fit(
     lowercase: Annotated[bool, Option("--lowercase", help="Ignore letter case.")] = False,
     split_punctuation: Annotated[bool, Option("--split-punctuation", help="Make each mark a word.")] = False,
     paragraphs: Annotated[bool, Option("--paragraphs", help="Join wrapped lines.")] = False,
-    valid: Annotated[Path | None, Option(help="Held-out text. The weights best on it are kept.")] = None,
+    valid: Annotated[Path | None, Option(help="Held-out text, whose loss is logged.")] = None,
     dense: Annotated[bool, Option("--dense", help="Train an nn.Linear, not the sparse model.")] = False,
     steps: Annotated[int | None, Option(help="How many steps to take.")] = None,
     lr: Lr = None,
@@ -57,6 +59,8 @@ def fit(
 ) -> None:
     """Train a model that is meant for new text, and save it."""
     files, valid_files = text_files(texts), text_files([valid]) if valid else []
+    by_order: list[Any] = [int(x) if x.is_integer() else x for x in numbers(prune, "--prune") or ()]
+    thresholds = by_order[0] if len(by_order) == 1 else by_order
     check_outputs(out, reads=(*files, *valid_files, *([word_list] if word_list else [])))
     from torchhw.lm.arpa import names_arpa
 
@@ -67,43 +71,42 @@ def fit(
         arpa.require_arpa_form(features, context, dense, recall > 0, classes)
     folder = new_run(logdir, "lm-fit")
     with reporting(folder) as callback, torchrun_group(device) as distributed:
-        from torchhw.lm import Corpus, Vocabulary, fit
+        import numpy as np
 
-        with importing_meanwhile("torchhw.lm.training"):
-            tidying = {
-                "lowercase": lowercase,
-                "split_punctuation": split_punctuation,
-                "paragraphs": paragraphs,
-            }
-            listed = Vocabulary.read(word_list, unit, encoding, **tidying) if word_list else None
-            corpus = Corpus.read(files, unit, listed, encoding, field=field, **tidying)
-            vocabulary = corpus.with_unknown().vocabulary
-            if as_arpa:
-                arpa.require_arpa_tokens(corpus.with_unknown(max_vocabulary).vocabulary)
-            held_out = Corpus.read(valid_files, unit, vocabulary, encoding, field=field) if valid else None
-            model = fit(
-                corpus,
-                features,
-                context,
-                recall=recall,
-                classes=classes,
-                prune=prune,
-                max_vocabulary=max_vocabulary,
-                valid=held_out,
-                dense=dense,
-                steps=steps,
-                lr=lr,
-                penalty=penalty,
-                device=device,
-                distributed=distributed,
-                callback=callback,
-            )
-        if Ranks.current().is_first:
+        from torchhw.lm import Corpus, Vocabulary
+        from torchhw.lm.fit_options import FitOptions
+        from torchhw.lm.fitting import fit_in_pieces
+        from torchhw.lm.text.corpus import in_vocabulary
+
+        tidying = {"lowercase": lowercase, "split_punctuation": split_punctuation, "paragraphs": paragraphs}
+        listed = Vocabulary.read(word_list, unit, encoding, **tidying) if word_list else None
+        corpus = Corpus.read(files, unit, listed, encoding, field=field, **tidying)
+        if as_arpa:
+            arpa.require_arpa_tokens(corpus.with_unknown(max_vocabulary).vocabulary)
+        held_out = None
+        if valid:
+            held_out = Corpus.read(valid_files, unit, corpus.with_unknown().vocabulary, encoding, field=field)
+        valid_losses = []
+
+        def report(progress: Progress) -> None:
+            if progress.run == "validation":
+                valid_losses.append(progress.values["loss"])
+            callback(progress)
+
+        # The pieces wait beside the model, because the usual temporary folder may be small, or in memory.
+        ranks, features = Ranks.of(distributed), features or ("outer" if dense else "all")
+        waiting_in = out.resolve().parent if ranks.is_first else Path(gettempdir())
+        options = FitOptions(
+            features, context, thresholds, steps, lr, penalty, device, "auto", ranks, waiting_in
+        )
+        model = fit_in_pieces(corpus, options, recall, classes, max_vocabulary, held_out, dense, report)
+        if ranks.is_first:
             model.save(out)
 
-    from torchhw.lm.text.corpus import in_vocabulary
-
-    scores = model.evaluate(in_vocabulary(held_out, model.vocabulary)) if held_out else None
+    valid_loss = valid_losses[-1] if held_out else None
+    if held_out and (recall or classes):  # which the curve leaves out
+        valid_loss = model.evaluate(in_vocabulary(held_out, model.vocabulary)).loss
+    perplexity = None if valid_loss is None else float(np.exp(valid_loss))
     hints = unit_hints(corpus)
     result = {
         "events": len(corpus),
@@ -111,7 +114,7 @@ def fit(
         "unlisted": int((corpus.open_ids >= len(corpus.vocabulary)).sum()),
         "weights": model.weight_count,
         "loss": model.training_loss,
-        "valid_perplexity": scores.perplexity if scores else None,
+        "valid_perplexity": perplexity,
         "encoding": corpus.encoding,
         "hints": hints,
         "logdir": folder,
@@ -126,8 +129,8 @@ def fit(
         lines.append(
             f"{result['unlisted']:,} tokens of the text are not in {word_list}, and were counted as <unk>"
         )
-    if scores:
-        lines.append(f"Validation loss {scores.loss:.4f}, perplexity {scores.perplexity:.2f}")
+    if held_out:
+        lines.append(f"Validation loss {valid_loss:.4f}, perplexity {perplexity:.2f}")
     if as_arpa and (lowercase or split_punctuation or paragraphs):
         lines.append(_ARPA_KEEPS_NO_OPTIONS)
     show(as_json, result, lines + written_note(out) + curves_note(folder))

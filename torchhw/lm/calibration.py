@@ -7,14 +7,15 @@ the text never uses.
 """
 
 import math
+from itertools import pairwise
 
 import numpy as np
 
 from torchhw.lm.scoring.spelling import Speller
-from torchhw.lm.text.corpus import Corpus, line_ends
+from torchhw.lm.text.corpus import Corpus, line_ends, token_counts
 from torchhw.lm.text.tokenize import HASH_MULTIPLIER
-from torchhw.runtime.jit import kernel
 
+_EVENTS_AT_ONCE = 2**16
 _SHORT = (1, 2, 3, 4)  # the likeliest spellings are short starts and ends of words, such as "con" and "ing"
 
 
@@ -26,7 +27,7 @@ class Calibration:
 
     def __init__(self, corpus: Corpus, speller: Speller | None = None) -> None:
         tokens, self.unknown = corpus.vocabulary.tokens, corpus.vocabulary.unknown
-        self.counts = np.bincount(corpus.ids, minlength=len(tokens))
+        self.counts = token_counts(corpus.ids, len(tokens))
         unseen = np.flatnonzero(self.counts == 0)
         if len(unseen):
             self.counts = counts_in_distinct_lines(corpus)
@@ -36,13 +37,14 @@ class Calibration:
             short_words = {end for word in tokens[1:] for n in _SHORT for end in (word[:n], word[-n:])}
             self.likeliest_spelling = math.exp(speller.log_probabilities(list(short_words)).max())
 
-    def __call__(self, bias: np.ndarray) -> np.ndarray:
+    def __call__(self, bias: np.ndarray, counts: np.ndarray | None = None) -> np.ndarray:
+        """`counts` are those that the bias follows, if they are not the tokens' own."""
         is_seen = self.counts > 0
         if is_seen.all():
             return bias
         highest = float(bias[is_seen].max())
         masses = np.exp(bias.astype(np.float64) - highest)
-        half_a_time = (masses[is_seen] / self.counts[is_seen]).min() / 2
+        half_a_time = (masses[is_seen] / (self.counts if counts is None else counts)[is_seen]).min() / 2
         new_words = max(masses[self.counts == 1].sum(), half_a_time)
         unknown = masses[self.unknown] if is_seen[self.unknown] else new_words
 
@@ -57,19 +59,18 @@ class Calibration:
 
 
 def counts_in_distinct_lines(corpus: Corpus) -> np.ndarray:
-    ends = line_ends(corpus)
+    ids, ends = corpus.ids, line_ends(corpus)
+    lengths, hashes = np.diff(ends, prepend=0), np.empty(len(ends), np.uint64)
+    cuts = np.unique([0, *ends.searchsorted(np.arange(0, len(ids), _EVENTS_AT_ONCE)), len(ends)])
+    for lines in (slice(*each) for each in pairwise(cuts)):
+        # A line's hash is the sum of those of its tokens, each mixed with its place in the line.
+        starts = ends[lines] - lengths[lines]
+        places = np.arange(starts[0], ends[lines.stop - 1]) - starts.repeat(lengths[lines])
+        codes = (places << 32 | ids[starts[0] : ends[lines.stop - 1]]).view(np.uint64)
+        for _ in range(2):
+            codes *= HASH_MULTIPLIER
+            codes ^= codes >> np.uint64(32)
+        hashes[lines] = np.add.reduceat(codes, starts - starts[0])
     is_first_copy = np.zeros(len(ends), bool)
-    is_first_copy[np.unique(_line_hashes(corpus.ids, ends), return_index=True)[1]] = True
-    distinct = corpus.ids[np.repeat(is_first_copy, np.diff(ends, prepend=0))]
-    return np.bincount(distinct, minlength=len(corpus.vocabulary))
-
-
-@kernel
-def _line_hashes(ids: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    hashes, start = np.empty(len(ends), np.uint64), 0
-    for line in range(len(ends)):
-        code = HASH_MULTIPLIER
-        for event in range(start, ends[line]):
-            code = (code ^ (code >> np.uint64(32)) ^ np.uint64(ids[event])) * HASH_MULTIPLIER
-        hashes[line], start = code, ends[line]
-    return hashes
+    is_first_copy[np.unique(hashes, return_index=True)[1]] = True
+    return token_counts(ids[is_first_copy.repeat(lengths)], len(corpus.vocabulary))

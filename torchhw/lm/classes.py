@@ -22,6 +22,7 @@ import numpy as np
 from torchhw.lm.calibration import counts_in_distinct_lines
 from torchhw.lm.scoring.mixture import Part
 from torchhw.lm.scoring.trained import Trained
+from torchhw.lm.sparse.joining import FinishedPieces
 from torchhw.lm.sparse.weights import SparseWeights
 from torchhw.lm.text.corpus import Corpus
 from torchhw.lm.text.tokenize import HASH_MULTIPLIER
@@ -43,7 +44,9 @@ _LEAST_NOVELTY = 0.02  # at this, the classes cannot raise a perplexity by 1%
 _TABLED = 2**16  # f is looked up for counts below this
 
 
-def class_parts(corpus: Corpus, words: Trained, fit_classes: Callable[[Corpus], SparseWeights]) -> list[Part]:
+def class_parts(
+    corpus: Corpus, words: Trained, fit_classes: Callable[[Corpus], FinishedPieces | SparseWeights]
+) -> list[Part]:
     """Return the parts of the mixture: the model of words, and two of classes."""
     vocabulary, counts = corpus.vocabulary, np.bincount(corpus.ids, minlength=len(corpus.vocabulary))
     # <unk> is in the class of the rare words, so that their contexts show where to expect a new word.
@@ -74,11 +77,11 @@ def class_parts(corpus: Corpus, words: Trained, fit_classes: Callable[[Corpus], 
 
 def _masses(corpus: Corpus, counts: np.ndarray, words: Trained) -> np.ndarray:
     """Return how often each token can be expected. The words of a class share it in these proportions."""
-    assert words.sparse
     masses, is_unseen = counts - _DISCOUNT, counts == 0
     if is_unseen.any():
         # By Good and Turing, together they come as often as the words seen once. Their biases divide that.
-        biases = np.exp(words.sparse.weights[: len(counts)][is_unseen], dtype=np.float64)
+        bias = words.pieces.bias if words.pieces else words.sparse.weights[: len(counts)]  # type: ignore[union-attr]
+        biases = np.exp(bias[is_unseen], dtype=np.float64)
         seen_once = np.count_nonzero(counts_in_distinct_lines(corpus) == 1)
         masses[is_unseen] = max(1, seen_once) * biases / biases.sum()
     return np.asarray(masses)

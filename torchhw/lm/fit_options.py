@@ -1,5 +1,7 @@
 """The arguments of `fit`, in the form that fitting.py and training.py pass around."""
 
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from torchhw.errors import InputError, require_choice, require_count, require_non_negative
@@ -18,27 +20,46 @@ _MOST_PRUNED = 1_000_000_000
 class FitOptions(NamedTuple):
     features: str
     context: int | None
-    prune: int
+    prune: int | Sequence[int]
     steps: int | None
     lr: float | None
     penalty: float
     device: "str | torch.device"
     backend: str
     ranks: Ranks
+    folder: Path | None = None  # where finished pieces wait; by default they stay in memory
+
+    @property
+    def thresholds(self) -> tuple[int, ...]:
+        """`prune` for each order from 1, with at least two. The last also holds for all higher orders."""
+        listed = tuple(self.prune) if isinstance(self.prune, Iterable) else (0, 0, self.prune)
+        return listed + listed[-1:]
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether pieces are trained by the CPU's kernel, which needs no torch."""
+        return self.backend == "auto" and (self.device == "cpu" or resolve_device(self.device).type == "cpu")
 
     def check(self, dense: bool, recall: int, classes: bool) -> None:
         """Refuse a bad setting before any work is done."""
         context = context_of(blocks_of(self.features, self.context))
-        require_count("prune", self.prune, 0, _MOST_PRUNED)
+        thresholds = self.thresholds
+        for threshold in thresholds or [self.prune]:
+            require_count("prune", threshold, 0, _MOST_PRUNED)
+        if list(thresholds) != sorted(thresholds):
+            raise InputError(f"prune must not fall from one order to the next; got {self.prune}")
         require_count("recall", recall, 0, MAX_RECALL)
         require_count("steps", self.steps or 0, 0)
         require_non_negative("lr", self.lr or 0)
         require_non_negative("penalty", self.penalty)
         require_choice("backend", self.backend, ("auto", "tensor", "triton"))
-        if dense and (self.prune or recall or classes):
+        if dense and (any(thresholds) or recall or classes):
             raise InputError("prune, recall and classes are for the sparse model, not a dense one")
-        if self.prune and (context == 1 or self.features == "concat"):
-            raise InputError("prune drops runs of three or more tokens, and these features have none")
+        highest = 2 if self.features == "concat" else context + 1
+        if len(set(thresholds[highest - 1 :])) > 1:
+            raise InputError(
+                f"prune has a threshold for runs of over {highest} tokens, and these features have none"
+            )
         if self.device != "cpu":
             resolve_device(self.device)
 

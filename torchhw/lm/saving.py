@@ -25,7 +25,7 @@ from torchhw.storage.model_file import VERSIONS, checked_numbers, checked_settin
 if TYPE_CHECKING:
     from torchhw.lm.dense.model import LinearLM
 
-Arrays = dict[str, np.ndarray]
+Arrays = dict[str, Any]  # of numpy's, or `Streamed` ones
 _SPELLING = "spelling."  # before the names of the spelling model's arrays
 _ROUNDING = 1e-3  # far more than float32 loses in the logarithm of a normaliser
 
@@ -59,7 +59,10 @@ def _settings_of(model: Trained) -> dict[str, Any]:
 
 
 def _model_arrays(model: Trained) -> Arrays:
-    if model.sparse:
+    arrays: Arrays
+    if model.pieces:
+        arrays = {**model.pieces.streamed()}
+    elif model.sparse:
         arrays = _arrays_of(model.sparse)
     else:
         arrays = {name: tensor.cpu().numpy() for name, tensor in model.module.state_dict().items()}
@@ -173,14 +176,19 @@ def _sparse_in(
 
 def _as_version_2(arrays: Arrays, size: int, context: int) -> Arrays:
     """Convert the arrays of format 1, which had four bytes for every token and no normalisers."""
-    from torchhw.lm.sparse.search import link
-    from torchhw.lm.sparse.softmax import Softmax
+    import torch
+
+    from torchhw.lm.sparse.loss import TreeSums
+    from torchhw.lm.sparse.whole_tree import WholeTree
 
     narrow = {name: arrays[name].clip(max=size).astype(token_type(size)) for name in ("tokens", "outcomes")}
     trie = Trie(*((arrays | narrow)[name] for name in Trie._fields))
     check_trie(trie, size, context)
     weights = _kernel_numbers(arrays["weight"], trie.outcomes.shape, allow_minus_inf=True)
-    return {**trie._asdict(), "weight": weights, "totals": Softmax(trie, link(trie)).normalisers(weights)}
+    totals = TreeSums(WholeTree.uncounted(trie), torch.device("cpu")).normalisers(
+        torch.from_numpy(weights.copy())
+    )
+    return {**trie._asdict(), "weight": weights, "totals": totals.numpy().astype(weights.dtype)}
 
 
 def _spelling_in(arrays: Arrays) -> Spelling:

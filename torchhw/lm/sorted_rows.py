@@ -1,4 +1,4 @@
-"""Searching and intersecting sorted rows. Row r is `values[starts[r]:starts[r + 1]]`, as in a CSR matrix.
+"""The kernels that search and intersect the sorted rows of rows.py.
 
 A long row can be searched in constant time with *marks*, which form a bitmap of its values. Mark i is a
 64-bit word that covers the values 32 i to 32 i + 31. Its low half has a bit for each of those that is in the
@@ -10,25 +10,15 @@ A row has no more marks than values, so its marks are stored at its own position
 small ids.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
-from torchhw.errors import InputError
+from torchhw.lm.rows import NOT_FOUND as NOT_FOUND
+from torchhw.lm.rows import Overlap, Rows
 from torchhw.runtime.intrinsics import count_ones, prefetch
-from torchhw.runtime.jit import Whole, helper, kernel
-from torchhw.runtime.native import MAX_INDEX, Index
+from torchhw.runtime.jit import Whole, helper
 
-NOT_FOUND = 0  # position 0 belongs to a row that is never searched
 MARK_BITS = np.uint64(5)  # a mark describes 2⁵ values
 _WITHIN_MARK, _HIGH_HALF, _ONE = np.uint64(31), np.uint64(32), np.uint64(1)
-
-
-def starts_of(rows: np.ndarray, row_count: int, first: int = 0) -> np.ndarray:
-    """The starts of rows laid out from position `first`, given each item's row."""
-    starts = np.full(row_count + 1, first, Index)
-    starts[1:] += np.bincount(rows, minlength=row_count).cumsum(dtype=Index)
-    return starts
 
 
 @helper
@@ -84,65 +74,22 @@ def find_marked(starts: np.ndarray, values: np.ndarray, marks: np.ndarray, row: 
     return position * (mark >> bit & _ONE)  # type: ignore[no-any-return]
 
 
-class Overlap(NamedTuple):
-    """The values that pairs of rows have in common.
-
-    Pair p has the terms `starts[p]:starts[p + 1]`. For term t, `left[t]` and `right[t]` are the positions of
-    the common value in the two rows.
-    """
-
-    starts: np.ndarray
-    left: np.ndarray
-    right: np.ndarray
-
-
-def overlap(
-    starts: np.ndarray, values: np.ndarray, left: np.ndarray, right: np.ndarray, size: int
-) -> Overlap:
-    """Intersect the rows `left[p]` and `right[p]`, for each p. All values are below `size`."""
-    left, right = left.astype(Index, copy=False), right.astype(Index, copy=False)
-    starts = starts[: max(left.max(initial=0), right.max(initial=0)) + 2]
-    lengths = np.diff(starts)
-    # Only the pages that are written take memory, so ask for the worst case and shrink afterwards.
-    room = min(int(np.minimum(lengths[left], lengths[right]).sum()) + 1, MAX_INDEX)
-    found = Overlap(np.zeros(len(left) + 1, Index), np.empty(room, Index), np.empty(room, Index))
-    terms = _intersect(starts, values, size, left, right, np.empty(starts[-1], np.uint64), found)
-    if terms < 0:
-        raise InputError(f"the text has more than {MAX_INDEX:,} terms that join two tokens of context")
-    found.left.resize(terms, refcheck=False)
-    found.right.resize(terms, refcheck=False)
-    return found
-
-
-@kernel
-def _intersect(
-    starts: np.ndarray,
-    values: np.ndarray,
-    size: int,
-    lefts: np.ndarray,
-    rights: np.ndarray,
-    marks: np.ndarray,
-    found: Overlap,
-) -> int:
-    """Fill `found`, and return its number of terms, or -1 if they are too many."""
-    mark_rows(starts, values, size, marks)
+@helper
+def intersect(left: Rows, left_rows: np.ndarray, right: Rows, right_rows: np.ndarray, found: Overlap) -> int:
+    """Fill `found`, and return its number of terms, or -1 if it has no room for them."""
     terms = np.uint64(0)
-    for pair in range(len(lefts)):
-        left, right = lefts[pair], rights[pair]
-        left_length, right_length = starts[left + 1] - starts[left], starts[right + 1] - starts[right]
-        if terms + min(left_length, right_length) >= MAX_INDEX:
+    for pair in range(np.uint64(len(left_rows))):
+        rows, row, others, other = left, left_rows[pair], right, right_rows[pair]
+        walked, searched = found.left, found.right
+        if rows.starts[row + _ONE] - rows.starts[row] > others.starts[other + _ONE] - others.starts[other]:
+            rows, row, walked, others, other, searched = others, other, searched, rows, row, walked
+        if terms + rows.starts[row + _ONE] - rows.starts[row] >= len(walked):
             return -1
         # Walk the shorter row. To avoid a branch, every value is written as a term, and the count of terms
         # goes up only if the value was found in the other row.
-        if left_length < right_length:
-            for position in range(starts[left], starts[left + 1]):
-                match = find_marked(starts, values, marks, right, values[position])
-                found.left[terms], found.right[terms] = position, match
-                terms += np.uint64(match != NOT_FOUND)
-        else:
-            for position in range(starts[right], starts[right + 1]):
-                match = find_marked(starts, values, marks, left, values[position])
-                found.left[terms], found.right[terms] = match, position
-                terms += np.uint64(match != NOT_FOUND)
-        found.starts[pair + 1] = terms
+        for position in range(rows.starts[row], rows.starts[row + _ONE]):
+            match = find_marked(others.starts, others.values, others.marks, other, rows.values[position])
+            walked[terms], searched[terms] = position, match
+            terms += np.uint64(match != NOT_FOUND)
+        found.starts[pair + _ONE] = terms
     return np.int64(terms)  # type: ignore[return-value]

@@ -1,6 +1,5 @@
-"""The loop that trains every language model: autograd, one of our optimizers, and a decaying step."""
+"""The loop that trains a language model's module: autograd, one of our optimizers, and a decaying step."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchhw.errors import DivergenceError
+from torchhw.errors import DivergenceError, require_finite_loss
 from torchhw.optim import ExponentialDecay
 from torchhw.progress import Callback, Progress
 from torchhw.runtime.ranks import Ranks
@@ -22,16 +21,12 @@ def take_steps(
     decay: float,
     ranks: Ranks,
     read_every: int,
-    sharded: bool = False,
 ) -> Iterator[tuple[int, float]]:
     """Minimise the sum of every rank's `local_loss()`, and yield (steps taken, loss) for each step.
 
     Reading a loss makes the host wait for the device. So losses are read together, every `read_every` steps
     and at the last one. They are yielded before the optimizer steps, so the weights belong to the latest
     loss.
-
-    With `sharded`, each rank has different weights, and `backward()` itself sums the gradients that they
-    share.
     """
     lr = optimizer.param_groups[0]["lr"]
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -41,7 +36,7 @@ def take_steps(
         optimizer.zero_grad()
         with torch.enable_grad():
             term = local_loss()
-            ranks.backward(term, [] if sharded else parameters)
+            ranks.backward(term, parameters)
         unread.append(term.detach())
         if step % read_every == 0 or step == steps - 1:
             yield from enumerate(read_losses(unread, ranks, lr), step + 1 - len(unread))
@@ -58,12 +53,6 @@ def read_losses(local_losses: list[Tensor], ranks: Ranks, lr: float) -> Iterator
     losses = torch.stack(local_losses)
     ranks.add_up(losses)
     return (require_finite_loss(loss, lr) for loss in losses.tolist())
-
-
-def require_finite_loss(loss: float, lr: float) -> float:
-    if not math.isfinite(loss):
-        raise DivergenceError(f"training diverged: the loss is {loss} with the step size lr={lr:g}; lower it")
-    return loss
 
 
 @contextmanager

@@ -160,34 +160,25 @@ def _spread(value: Tensor | np.ndarray | float, like: Tensor) -> Tensor:
 class CompiledRule:
     """A rule that does not clip, for a kernel that steps vectors of one dtype.
 
-    A step is `advance(record, numbers)` and then `update(record, start, stop)`, where `record` is the address
-    of an array from `record_for`. A kernel that calls them must have `key` as its own in the kernel cache.
+    A kernel gives it `record_words` words of memory, and calls `begin(record, vectors, stride, steps taken)`.
+    `vectors` is the address of x, and g and each state follow `stride` bytes after the one before. A step is
+    then `advance(record, numbers)` and `update(record, start, stop)`. `key` tells rules apart in the cache.
     """
 
     def __init__(self, rule: RecordedRule, dtype: str) -> None:
-        from torchhw.optim.engine.address_table import RecordLayout  # these import numba, which is slow
-        from torchhw.optim.engine.cpu_source import compile_advance, compile_update
+        from torchhw.optim.engine import cpu_source  # this imports numba, which is slow
 
-        self._program, self._layout = rule.program, RecordLayout.of(rule.program)
-        self.advance, first_key = compile_advance(rule.program)
-        self.update, second_key = compile_update(rule.program, Precision(dtype, dtype, dtype))
-        self.key = first_key + second_key
-        self.vector_count = len(rule.program.tensors)  # x, g and the states
-        self.lr_place = (*rule.program.numbers, _LR).index(_LR)  # in `numbers`
+        self._program = program = rule.program
+        (self.begin, begin_key), self.record_words = cpu_source.compile_begin(program)
+        self.advance, advance_key = cpu_source.compile_advance(program)
+        self.update, update_key = cpu_source.compile_update(program, Precision(dtype, dtype, dtype))
+        self.key = begin_key + advance_key + update_key
+        self.vector_count = len(program.tensors)
+        self.lr_place = (*program.numbers, _LR).index(_LR)  # in `numbers`
 
     def numbers(self, settings: Settings) -> np.ndarray:
         """The hyperparameters. A spare place at the end takes the step size of a rule that ignores it."""
         return np.array([*self._program.read_numbers(settings), 0.0])
-
-    def record_for(self, vectors: np.ndarray) -> np.ndarray:
-        """The record of a run that has taken no step. The rows of `vectors` are x, g and then the states."""
-        layout, scalar_states = self._layout, self._program.scalar_states
-        record = np.zeros(layout.words + len(scalar_states), np.int64)
-        numbers = record[layout.words :].view(np.float64).reshape(-1, 1)  # the scalar states live at its end
-        numbers[:, 0] = [node.value for node in scalar_states]
-        for word, array in zip(layout.addresses.values(), [*vectors, *numbers]):
-            record[word] = array.ctypes.data
-        return record
 
 
 def read_state(state: Mapping[str, Any], key: str, param: Tensor) -> Any:

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from torchhw.progress import Progress
+from torchhw.progress import PIECES, Progress
 
 if TYPE_CHECKING:
     import rich.progress
@@ -134,7 +134,12 @@ class ProgressBars:
             self._display.update(self._tasks[_BEFORE_ANY_RUN], visible=False)
             self._tasks[progress.run] = self._display.add_task(progress.run, status="")
         name, value = next(iter(progress.values.items()))
-        status = f"step {progress.step}, {name} {value:.6g}"
+        is_count = progress.run == PIECES
+        status = (
+            f"{progress.step} of {progress.total}"
+            if is_count
+            else f"step {progress.step}, {name} {value:.6g}"
+        )
         self._display.update(
             self._tasks[progress.run], completed=progress.step, total=progress.total, status=status
         )

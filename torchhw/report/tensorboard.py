@@ -17,7 +17,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from torchhw.progress import Progress
+from torchhw.progress import PIECES, Progress
 from torchhw.storage.files import PathLike, require_writable
 
 if TYPE_CHECKING:
@@ -72,6 +72,8 @@ class TensorBoardLog:
 
     def __call__(self, progress: Progress) -> None:
         """Add a report's values to its run's curves."""
+        if progress.run == PIECES:
+            return
         spacing = 1 + progress.step // _MOST_POINTS
         if progress.step % spacing == 0:
             self._skipped.pop(progress.run, None)

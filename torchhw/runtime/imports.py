@@ -1,14 +1,10 @@
-"""Importing slow libraries late, or while other work goes on."""
+"""Importing slow libraries late."""
 
 import ast
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
-
-_SWITCH_SECONDS = 2e-4  # how long a thread that returns from a kernel waits for the GIL
 
 
 def on_first_use(package: str) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
@@ -32,22 +28,3 @@ def on_first_use(package: str) -> tuple[Callable[[str], Any], Callable[[], list[
         return getattr(import_module(homes[name]), name)
 
     return find, lambda: list(homes), list(homes)
-
-
-@contextmanager
-def importing_meanwhile(module: str) -> Iterator[None]:
-    """Import a module on another thread, while the block runs kernels. The block may import it too."""
-    usual_interval = sys.getswitchinterval()
-
-    def load() -> None:
-        with suppress(Exception):  # if it fails, the block's own import will raise the error
-            import_module(module)
-        sys.setswitchinterval(usual_interval)
-
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    thread = threading.Thread(target=load)
-    thread.start()
-    try:
-        yield
-    finally:
-        thread.join()

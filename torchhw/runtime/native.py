@@ -10,6 +10,7 @@ number, makes no arrays, and raises nothing.
 """
 
 import ctypes
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -24,6 +25,7 @@ MAX_INDEX = 2**31 - 1  # torch reads the same arrays as int32
 MOST_BOUND_BYTES = 2**31 - 1
 _ENTRY_NAME = "torchhw_entry"
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_double)
+_loading = threading.RLock()  # so that threads which want the same kernel compile it once
 _engines: list[Any] = []  # machine code lives as long as its engine
 
 # An argument's type: None for a number, a dtype for a vector, and a class with its fields' for a named tuple.
@@ -52,7 +54,9 @@ class Native:
     def _bound(self, arguments: tuple[Any, ...], takes_bytes: bool) -> Callable[[bytes, int], float]:
         words: list[int] = []
         shapes = tuple(_pack(argument, words) for argument in arguments)
-        bound = partial(_entry(self.module, self.name, shapes, takes_bytes), np.array(words).tobytes())
+        with _loading:
+            entry = _entry(self.module, self.name, shapes, takes_bytes)
+        bound = partial(entry, np.array(words).tobytes())
         bound.keeps_alive = arguments  # type: ignore[attr-defined]
         return bound
 

@@ -15,7 +15,7 @@ PathLike = str | os.PathLike[str]
 def require_writable(path: PathLike) -> None:
     """Fail now, not after training, if `path` cannot be written. Missing folders are made."""
     target = Path(path)
-    with _blaming(target):
+    with blaming(target):
         if target.is_dir():
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
         if target.exists() and not target.is_file():
@@ -34,7 +34,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
     target = Path(path).resolve()  # through a link, as open() would
     draft = _draft_of(target)
     try:
-        with _blaming(Path(path)):
+        with blaming(Path(path)):
             draft.touch()
             mode = (target if target.exists() else draft).stat().st_mode
             yield draft
@@ -51,7 +51,7 @@ def _draft_of(target: Path) -> Path:
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def blaming(path: Path) -> Iterator[None]:
     """Make an error name the user's path, rather than a temporary file."""
     try:
         yield

@@ -4,14 +4,13 @@ import json
 import math
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from torchhw.errors import InputError
 from torchhw.storage.files import PathLike, replacing
@@ -27,15 +26,42 @@ class Stored(NamedTuple):
     arrays: dict[str, np.ndarray]  # changing one does not change the file
 
 
+class Streamed(NamedTuple):
+    """A vector that is too large to hold, as consecutive parts. They can be read once."""
+
+    dtype: np.dtype[Any]
+    size: int
+    parts: Iterable[np.ndarray]
+
+    def whole(self) -> np.ndarray:
+        vector, start = np.empty(self.size, self.dtype), 0
+        for part in self.parts:
+            vector[start : (start := start + len(part))] = part
+        return vector
+
+
 def write_model(
-    path: PathLike, kind: str, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
+    path: PathLike, kind: str, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray | Streamed]
 ) -> None:
+    """Write the file's bytes. The safetensors package would need every array in memory at once."""
     metadata = {"format": f"torchhw.{kind}", "version": str(VERSIONS[kind]), "settings": json.dumps(settings)}
-    with replacing(path) as draft:
-        try:
-            save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, draft, metadata)
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
+    header: dict[str, Any] = {"__metadata__": metadata}
+    # With the widest numbers first, every array is aligned.
+    ordered, end = sorted(arrays.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])), 0
+    for name, array in ordered:
+        header[name] = {
+            "dtype": f"{array.dtype.kind.upper()}{8 * array.dtype.itemsize}",
+            "shape": (array.size,) if isinstance(array, Streamed) else array.shape,
+            "data_offsets": (end, end := end + array.size * array.dtype.itemsize),
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    with replacing(path) as draft, draft.open("wb") as file:
+        file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+        for _, array in ordered:
+            file.writelines(
+                np.ravel(part).data for part in (array.parts if isinstance(array, Streamed) else [array])
+            )
 
 
 @contextmanager

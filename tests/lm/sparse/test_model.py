@@ -22,12 +22,12 @@ def random_model(corpus, shape=("all", 4), spread=1.0):
     return model
 
 
-@given(texts, shapes, st.sampled_from(["auto", "tensor"]))
-def test_loss_and_gradient_equal_the_dense_models(text, shape, backend):
+@given(texts, shapes)
+def test_loss_and_gradient_equal_the_dense_models(text, shape):
     corpus = Corpus.from_text(text, "char").with_unknown()
     model = random_model(corpus, shape)
     dense, (contexts, outcomes) = model.to_dense(), corpus.examples(model.context)
-    loss, dense_loss = model.objective(corpus, backend=backend)(), F.cross_entropy(dense(contexts), outcomes)
+    loss, dense_loss = model.loss(corpus), F.cross_entropy(dense(contexts), outcomes)
     assert_close(loss, dense_loss)
     (3 * loss).backward()
     (3 * dense_loss).backward()
@@ -71,41 +71,33 @@ def test_a_corpus_of_another_vocabulary_is_refused(text):
             use(Corpus.from_text(text))
 
 
-def test_threads_and_pieces_on_real_text():
+def test_the_loss_and_the_scores_agree_on_real_text():
     corpus = help_topics("word")
     model = random_model(corpus, spread=2.0)
-    losses = [model.objective(corpus, backend=backend)() for backend in ("auto", "tensor")]
-    assert_close(*(torch.autograd.grad(loss, model.weight) for loss in losses), rtol=1e-7, atol=1e-13)
-    scores = model.log_probabilities(corpus)
-    assert losses[0].item() == pytest.approx(-scores.mean(), rel=1e-12)
+    loss, scores = model.loss(corpus).item(), model.log_probabilities(corpus)
+    assert loss == pytest.approx(-scores.mean(), rel=1e-12)
     contexts, outcomes = (x[::97] for x in corpus.examples(4))
     assert_close(
         torch.from_numpy(scores[::97]), -F.cross_entropy(model(contexts), outcomes, reduction="none")
     )
-    assert model.float().loss(corpus).item() == pytest.approx(losses[0].item(), rel=1e-6)
+    assert model.float().loss(corpus).item() == pytest.approx(loss, rel=1e-6)
 
 
-def assert_terms_add_up(model, corpus, size, backend):
+def assert_terms_add_up(model, corpus, size):
     whole = model.loss(corpus)
-    summed = sum(model.objective(corpus, Ranks(rank, size), backend)() for rank in range(size))
+    summed = sum(model.objective(corpus, Ranks(rank, size))() for rank in range(size))
     assert_close(summed, whole)
     assert_close(
         *(torch.autograd.grad(loss, model.weight) for loss in (summed, whole)), rtol=1e-7, atol=1e-13
     )
 
 
-@given(texts, shapes, st.sampled_from([2, 9]), st.sampled_from(["auto", "tensor"]))
-def test_the_ranks_terms_add_up_to_the_loss(text, shape, size, backend):
+@given(texts, shapes, st.sampled_from([2, 9]))
+def test_the_ranks_terms_add_up_to_the_loss(text, shape, size):
     corpus = Corpus.from_text(text, "char").with_unknown()
     model = random_model(corpus, shape)
-    assert_terms_add_up(model, corpus, size, backend)
-    assert_terms_add_up(model, Corpus.from_text("abz", vocabulary=corpus.vocabulary), size, backend)
-
-
-@pytest.mark.parametrize("backend", ["auto", "tensor"])
-def test_the_ranks_terms_add_up_on_real_text(backend):
-    corpus = help_topics("word")
-    assert_terms_add_up(random_model(corpus), corpus, 3, backend)
+    assert_terms_add_up(model, corpus, size)
+    assert_terms_add_up(model, Corpus.from_text("abz", vocabulary=corpus.vocabulary), size)
 
 
 def test_an_objective_and_the_scores_follow_the_weights():

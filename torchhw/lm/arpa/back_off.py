@@ -1,7 +1,7 @@
 """From the n-grams of a back-off model to a sparse model's tree and weights.
 
-Read sparse/trie.py first. The tree is built as sparse/build.py builds a text's: sort by outcome once, and
-then split every group by one older token for each level. What is sorted here are *items*. An n-gram's
+Read sparse/trie.py first. The tree is built much as a text's is: sort by outcome once, and then split every
+group by one older token for each level. What is sorted here are *items*. An n-gram's
 probability is an item, with the n-gram's last word as its outcome. So is its back-off weight, with the whole
 n-gram as its context, and an outcome beyond the vocabulary.
 
@@ -10,20 +10,18 @@ pruning has removed "b c" and kept "a b c", which the scoring kernels rely on.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from torchhw.errors import InputError
-from torchhw.lm.sparse.build import own_tokens, row_starts
-from torchhw.lm.sparse.build_kernels import OUTCOME_MASK, PLACE_SHIFT, Groups, subdivide
+from torchhw.lm.arpa.sorting import OUTCOME_MASK, PLACE_SHIFT, Groups, subdivide
 from torchhw.lm.sparse.search import Links, link
-from torchhw.lm.sparse.trie import LAST_LEVEL, Trie, token_type
+from torchhw.lm.sparse.trie import LAST_LEVEL, Trie, row_starts, token_type
 from torchhw.lm.sparse.weights import SparseWeights
 from torchhw.runtime.jit import Whole, helper, kernel
 from torchhw.runtime.native import MAX_INDEX, Index
-from torchhw.runtime.ranks import Ranks
 from torchhw.runtime.threads import in_parallel, thread_count
 
 _NONE = -1
@@ -112,8 +110,9 @@ def tree_of(table: NGramTable, allow_repeats: bool) -> tuple[Trie, _Nodes]:
     # Every level is sorted by last token, so each thread can build the contexts of a range of those.
     order = len(table.counts)
     longest = table.words[table.first_places[-2] :][: order * table.counts[-1]].reshape(-1, order)
-    work = 1 + np.bincount(longest[:, -2], minlength=size)
-    ranges = [own_tokens(work, Ranks(thread, threads)) for thread in range(threads)]
+    work = np.cumsum(1 + np.bincount(longest[:, -2], minlength=size))
+    cuts = np.searchsorted(work, work[-1] * np.arange(1, threads) / threads).tolist()
+    ranges = [slice(*ends) for ends in pairwise([0, *cuts, size])]
     by_thread = in_parallel(lambda thread: list(_levels(table, ranges[thread], allow_repeats)), threads)
     nodes = _Nodes(*map(np.concatenate, zip(root_and_skips, *chain.from_iterable(zip(*by_thread)))))
     # The kernels expect every last node to have a row of children, even an empty one.
@@ -161,7 +160,7 @@ def _for_every_token(groups: Groups, own: slice) -> Groups:
 def _items(table: NGramTable, low: int, high: int) -> np.ndarray:
     """Counting-sort the items whose context ends in a token of `low:high`, by outcome.
 
-    They are packed as build_kernels.py packs events. An item's place is that of the word after its context.
+    They are packed as sorting.py packs its keys. An item's place is that of the word after its context.
     """
     next_slots = np.zeros(table.counts[0] + 1, np.int64)
     _visit_items(table, low, high, next_slots, np.empty(0, np.uint64))

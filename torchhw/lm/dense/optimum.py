@@ -16,7 +16,7 @@ from torchhw.lm.dense.counts import Counts, group_pairs
 from torchhw.lm.dense.feature_map import FeatureMap
 from torchhw.lm.dense.model import require_dense_fits
 from torchhw.lm.features import TEXTBOOK
-from torchhw.lm.sorted_rows import Overlap, overlap, starts_of
+from torchhw.lm.rows import Overlap, Rows, overlap, starts_of
 from torchhw.lm.text.corpus import Corpus
 from torchhw.runtime.jit import kernel
 from torchhw.runtime.native import Index
@@ -157,7 +157,8 @@ def fit_concat(counts: Counts) -> _ConcatFit:
     observed = np.append(0.0, which.bincount(counts.weights.repeat(2) / counts.weights.sum()).numpy())
     starts = starts_of(seen.major.numpy(), 2 * size, _FIRST)
     outcomes = np.append(0, seen.minor.numpy()).astype(Index)
-    terms = overlap(starts, outcomes, last.numpy(), size + before.numpy(), size)
+    rows = Rows.of(starts, outcomes, size)
+    terms = overlap(rows, last.numpy(), rows, size + before.numpy())
 
     shares = (counts.context_totals / counts.weights.sum()).numpy()
     fitting = _Fitting(terms, shares, observed, first_of_b=int(starts[size]))

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchhw.errors import InputError, require_count
+from torchhw.errors import InputError, require_count, require_finite_loss
 from torchhw.lm.dense.counts import Counts
 from torchhw.lm.dense.model import LinearLM, require_same_vocabulary
 from torchhw.lm.text.corpus import Corpus
-from torchhw.lm.training_loop import losses_on_divergence, require_finite_loss, take_steps
+from torchhw.lm.training_loop import losses_on_divergence, take_steps
 from torchhw.optim import Adam
 from torchhw.optim.spec import OptimizerLike, OptimizerSpec, needs_closure, require_no_average
 from torchhw.progress import Callback, Progress, silent

@@ -13,6 +13,7 @@ import numpy as np
 from torchhw.errors import InputError
 from torchhw.lm.features import blocks_of
 from torchhw.lm.sparse.weights import SparseWeights
+from torchhw.lm.sparse.whole_tree import WholeTree
 from torchhw.lm.text.corpus import Corpus
 from torchhw.lm.text.tokenize import TokenTable, encoded
 from torchhw.lm.text.vocabulary import UNKNOWN, Vocabulary
@@ -68,25 +69,24 @@ def fit_spelling(vocabulary: Vocabulary) -> Spelling:
 
         (n - D) / N + (D k / N) p
 
-    That is proportional to p exp(θ), with θ = log(1 + (n - D) / (D k p)).
+    That is proportional to p exp(θ), with θ = log(1 + (n - D) / (D k p)). The normaliser is N / (D k) times
+    that of the shorter context.
     """
-    from torchhw.lm.sparse.build import count_text  # these two load numba, which scoring does without
-    from torchhw.lm.sparse.softmax import Softmax
-
     words = vocabulary.tokens[1 :: 1 + len(vocabulary) // _MOST_WORDS] if vocabulary.unit == "word" else ()
     corpus = Corpus.from_text("\n".join([UNKNOWN, *words]), "char").with_unknown()
     size = len(corpus.vocabulary)
-    trie, links, tally = count_text(corpus.ids, size, blocks_of("ngram", SPELLING_CONTEXT))
+    trie, _, counts, levels = WholeTree.counted(corpus.ids, size, blocks_of("ngram", SPELLING_CONTEXT))
 
-    probabilities, weights = tally.entries.astype(np.float64), np.empty(len(trie.outcomes), np.float32)
-    probabilities[size - 1] = 1 + np.count_nonzero(probabilities[:size] == 1)  # Good and Turing's estimate
-    probabilities[:size] /= probabilities[:size].sum()
-    weights[:size] = np.log(probabilities[:size])
-    for entries in map(trie.entries, trie.levels()):
-        nodes = links.nodes[entries]
-        own = tally.entries[entries] - _DISCOUNT
-        inherited = _DISCOUNT * tally.kinds[nodes] * probabilities[links.parents[entries]]
-        probabilities[entries] = (own + inherited) / tally.nodes[nodes]
-        weights[entries] = np.log1p(own / inherited)
-    normalisers = Softmax(trie, links).normalisers(weights)
-    return Spelling(corpus.vocabulary, SparseWeights.of(trie, weights, normalisers, SPELLING_CONTEXT))
+    counts[size - 1] = 1 + np.count_nonzero(counts == 1)  # Good and Turing's estimate
+    probabilities = counts / counts.sum()
+    weights, normalisers, above = [np.log(probabilities)], [np.ones(1), np.zeros(size)], np.ones(1)
+    for level in levels:
+        own = level.counts - _DISCOUNT
+        shorter = probabilities[level.outcomes if level is levels[0] else level.parents]
+        inherited = _DISCOUNT * level.kinds[level.nodes] * shorter
+        probabilities = (own + inherited) / level.node_counts[level.nodes]
+        weights.append(np.log1p(own / inherited))
+        growth = np.maximum(level.node_counts / (_DISCOUNT * np.maximum(level.kinds, 1)), 1)
+        normalisers.append(above := above[level.node_parents] * growth)
+    numbers = (np.concatenate(each, dtype=np.float32) for each in (weights, normalisers))
+    return Spelling(corpus.vocabulary, SparseWeights.of(trie, next(numbers), next(numbers), SPELLING_CONTEXT))

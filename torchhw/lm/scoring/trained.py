@@ -12,6 +12,7 @@ import numpy as np
 
 from torchhw.lm.recall.weights import Recall, Window, add_recall, score_events
 from torchhw.lm.scoring.spelling import Speller, Spelling, fit_spelling
+from torchhw.lm.sparse.joining import FinishedPieces
 from torchhw.lm.sparse.weights import SCORE_KERNELS, SparseWeights, score_ids
 from torchhw.lm.text.corpus import Corpus
 from torchhw.lm.text.vocabulary import BOUNDARY_ID, Vocabulary
@@ -95,14 +96,15 @@ class DenseScorer(NamedTuple):
 class Trained:
     """A trained model's parts.
 
-    `source` is a module or sparse weights; a module made later goes on `device`. A model `from_arpa` has the
-    probabilities that its file gave, which need not add up to exactly 1.
+    `source` is a module, sparse weights, or pieces, which are joined in memory only if they are scored. A
+    module made later goes on `device`. A model `from_arpa` has the probabilities that its file gave, which
+    need not add up to exactly 1.
     """
 
     def __init__(
         self,
         vocabulary: Vocabulary,
-        source: "LinearLM | SparseLM | SparseWeights",
+        source: "LinearLM | SparseLM | SparseWeights | FinishedPieces",
         features: str,
         recall: Recall | None = None,
         spelling: Spelling | None = None,
@@ -111,9 +113,17 @@ class Trained:
     ) -> None:
         self.vocabulary, self.features, self.context = vocabulary, features, source.context
         self.recall, self._spelling, self._device, self.from_arpa = recall, spelling, device, from_arpa
-        self.sparse = source if isinstance(source, SparseWeights) else None
-        self.live_module = None if isinstance(source, SparseWeights) else source  # its weights may yet change
-        self.is_sparse = self.sparse is not None or hasattr(source, "trie")
+        self.pieces = source if isinstance(source, FinishedPieces) else None
+        if isinstance(source, SparseWeights):
+            self.sparse = source
+        # A module's weights may yet change.
+        self.live_module = None if isinstance(source, (SparseWeights, FinishedPieces)) else source
+        self.is_sparse = self.live_module is None or hasattr(source, "trie")
+
+    @cached_property
+    def sparse(self) -> SparseWeights | None:
+        pieces, self.pieces = self.pieces, None
+        return pieces.load() if pieces else None
 
     @property
     def module(self) -> "LinearLM | SparseLM":
@@ -129,9 +139,9 @@ class Trained:
 
         They are compared, as a write to `.data` leaves no trace.
         """
-        earlier = self.sparse
-        if self.live_module is not None and self.is_sparse:
-            self.sparse = self.live_module._sparse_weights()  # type: ignore[operator]
+        if self.live_module is None or not self.is_sparse:
+            return False
+        earlier, self.sparse = self.sparse, self.live_module._sparse_weights()  # type: ignore[operator]
         if self.sparse is earlier:
             return False
         self.from_arpa = False  # the module's softmax has replaced the file's probabilities
@@ -175,6 +185,8 @@ class Trained:
 
     @property
     def weight_count(self) -> int:
-        if self.sparse is None:
-            return sum(parameter.numel() for parameter in self.module.parameters())
-        return len(self.sparse.weights) + (len(self.recall.weights) if self.recall else 0)
+        if self.live_module is not None:
+            own = sum(parameter.numel() for parameter in self.live_module.parameters())
+        else:
+            own = self.pieces.weight_count if self.pieces else len(self.sparse.weights)  # type: ignore[union-attr]
+        return own + (len(self.recall.weights) if self.recall else 0)

@@ -1,73 +1,159 @@
-"""The sparse model's loss on its training text, as a tensor that supports `backward()`.
+"""The sums of piece.py in float64 tensors, for any device. autograd finds their gradient.
 
-On the CPU, the kernels of softmax.py compute the loss and its gradient together. On other devices,
-`_TensorLoss` computes the same sums with tensor operations, and autograd finds the gradient.
+`SparseLM` computes its loss so, with the whole tree as one piece, and a fit on a GPU trains large pieces so.
+Indices are used only with `index_select` and `index_add`, because the backward pass of `x[index]` would sort
+them. Computing a loss copies nothing to the device, and never waits for it.
 """
 
 from collections.abc import Callable
-from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchhw.lm.sorted_rows import Overlap
-from torchhw.lm.sparse.build import CountedTrie, own_tokens
-from torchhw.lm.sparse.search import NODES_PER_THREAD, cross_terms
-from torchhw.lm.sparse.softmax import Softmax
-from torchhw.lm.sparse.trie import LAST_LEVEL, PAIR_LEVEL, ROOT
-from torchhw.runtime.native import Index
-from torchhw.runtime.ranks import Ranks
-from torchhw.runtime.threads import over_ranges
-
-_ROOT_NODE = slice(ROOT, ROOT + 1)
+from torchhw.lm.sparse.adam import PenalisedAdam
+from torchhw.lm.sparse.piece import Piece, piece_of
+from torchhw.lm.sparse.shared import Shared
+from torchhw.lm.sparse.trie import FIRST_SKIP_NODE
+from torchhw.lm.sparse.whole_tree import WholeTree
 
 
-class Objective:
-    """A function from the weights to this rank's part of the mean cross-entropy.
+def _on(device: torch.device, array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array.astype(np.float64 if array.dtype.kind == "f" else np.int32)).to(device)
 
-    The ranks divide the contexts by last token. Normally each holds the whole tree and all the weights. If
-    `shard` is given, the tree and weights are only this rank's part, and `backward()` gives the gradient of
-    the whole loss by those weights.
-    """
 
-    def __init__(self, text: CountedTrie, ranks: Ranks, backend: str, shard: Softmax | None = None) -> None:
-        self.text, self.ranks, self.backend, self.shard = text, ranks, backend, shard
-        self.is_shard = shard is not None
-        self.own = own_tokens(text.tally.entries[: text.trie.vocab_size], ranks)
-        self._on_device: dict[torch.device, _TensorLoss] = {}
+def _rows_on(device: torch.device, starts: np.ndarray) -> Tensor:
+    """The row of each item."""
+    return torch.repeat_interleave(_on(device, np.diff(starts)), output_size=int(starts[-1] - starts[0]))
 
-    @cached_property
-    def softmax(self) -> Softmax:
-        return self.shard or Softmax(self.text.trie, self.text.links, self.own)
 
-    def __call__(self, weights: Tensor) -> Tensor:
-        if weights.is_cpu and self.backend == "auto":
-            find = partial(self._by_kernels, weights.detach().numpy())
-            return KnownGradient.apply(weights, find)  # type: ignore[no-any-return, no-untyped-call]
-        if weights.device not in self._on_device:
-            self._on_device = {
-                weights.device: _TensorLoss(self.text, self.own, self.ranks.size, weights.device)
-            }
-        wide = weights.double()
-        if self.is_shard and self.ranks.size > 1 and wide.requires_grad:
-            wide.register_hook(self._add_up_shared)
-        return self._on_device[weights.device](wide)
+class PieceSums:
+    """A piece's arrays on a device."""
 
-    def _by_kernels(self, weights: np.ndarray) -> tuple[float, Tensor]:
-        trie, _, tally = self.text
-        loss, gradient = self.softmax.loss_and_gradient(weights, tally, self.ranks, self.is_shard)
-        if self.ranks.size > 1 and not self.is_shard:
-            is_own = np.zeros(len(weights), bool)
-            for entries in (trie.shared_entries, *map(trie.entries, trie.levels(self.own))):
-                is_own[entries] = True
-            gradient[~is_own] = 0
-        return loss, torch.from_numpy(gradient)
+    def __init__(self, piece: Piece, device: torch.device) -> None:
+        self._node_edges, self._entry_edges = piece.node_edges.tolist(), piece.entry_edges.tolist()
+        self._on = {name: _on(device, x) for name, x in piece._asdict().items() if isinstance(x, np.ndarray)}
+        self._term_pairs = _rows_on(device, piece.terms.starts)
+        self._term_entries, self._term_skips = (_on(device, each) for each in piece.terms[1:])
 
-    def _add_up_shared(self, gradient: Tensor) -> None:
-        self.ranks.add_up(gradient[self.text.trie.shared_entries])
+    def normalisers(self, weights: Tensor, shared_factors: Tensor, shared_normalisers: Tensor) -> Tensor:
+        on, factors = self._on, weights.exp()
+        scales = torch.ones_like(factors).index_copy(
+            0, on["scaled"].long(), shared_factors.index_select(0, on["scales"])
+        )
+        masses, gains = torch.ones_like(factors[:1]), [torch.zeros_like(factors[:1])]
+        for level in (slice(*ends) for ends in pairwise(self._entry_edges)):
+            bases = masses.index_select(0, on["parents"][level]) * scales[level]
+            masses = torch.cat([masses, bases * factors[level]])
+            gains.append(masses[level] - bases)
+        all_gains = torch.cat(gains)
+        terms = all_gains.index_select(0, self._term_entries) * (
+            shared_factors.index_select(0, self._term_skips) - 1
+        )
+        from_skips = shared_normalisers.index_select(0, on["skip_nodes"]).index_add(
+            0, self._term_pairs, terms
+        )
+        own = (
+            torch.zeros_like(on["endings"])
+            .index_add(0, on["nodes"], all_gains)
+            .index_add(0, on["pairs"], from_skips)
+        )
+        normalisers = shared_normalisers[:1]
+        for level in (slice(*ends) for ends in pairwise(self._node_edges)):
+            normalisers = torch.cat(
+                [normalisers, normalisers.index_select(0, on["node_parents"][level]) + own[level]]
+            )
+        return normalisers
+
+    def loss(self, weights: Tensor, normalisers: Tensor) -> Tensor:
+        return torch.xlogy(self._on["endings"], normalisers).sum() - (self._on["counts"] * weights).sum()
+
+
+class TreeSums:
+    """A whole tree on a device. Its weights are one vector, the shared ones first."""
+
+    def __init__(self, tree: WholeTree, device: torch.device) -> None:
+        self.device, self._size = device, tree.trie.vocab_size
+        self._piece = PieceSums(piece_of(tree.levels, tree.shared), device)
+        self._counts, self._events = (
+            _on(device, tree.shared_counts.astype(float)),
+            int(tree.shared_counts[: self._size].sum()),
+        )
+        self._skip_nodes = _rows_on(device, tree.shared.starts[FIRST_SKIP_NODE:])
+        self._skip_outcomes = _on(device, tree.shared.values[self._size :])
+
+    def normalisers(self, weights: Tensor) -> Tensor:
+        """Each node's. A skip node gets the sum of its gains."""
+        _, _, shared, own = self._sums(weights)
+        return torch.cat([shared, own[1:]])
+
+    def mean_loss(self, weights: Tensor) -> Tensor:
+        shared, own, _, normalisers = self._sums(weights)
+        return (self._piece.loss(own, normalisers) - (self._counts * shared).sum()) / self._events
+
+    def _sums(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The shared weights and the piece's, and then the normalisers of each."""
+        shared, own = weights.double().tensor_split([len(self._counts)])
+        own, factors = torch.nn.functional.pad(own, (1, 0)), shared.exp()
+        masses, skip_factors = factors.tensor_split([self._size])
+        gains = masses.index_select(0, self._skip_outcomes) * (skip_factors - 1)
+        normalisers = torch.cat(
+            [masses.sum(0, keepdim=True), torch.zeros_like(masses).index_add(0, self._skip_nodes, gains)]
+        )
+        return shared, own, normalisers, self._piece.normalisers(own, factors, normalisers)
+
+
+class TensorPiece:
+    """`CompiledPiece`, with tensor operations and an ordinary optimizer."""
+
+    def __init__(
+        self,
+        piece: Piece,
+        shared: Shared,
+        penalties: np.ndarray | None = None,
+        *,
+        device: torch.device,
+        backend: str,
+    ) -> None:
+        self._sums, self._shared = (
+            PieceSums(piece, device),
+            [_on(device, x) for x in (shared.factors, shared.normalisers)],
+        )
+        self._weights = torch.zeros(len(piece.nodes), dtype=torch.float32, device=device, requires_grad=True)
+        if penalties is not None:
+            self._optimizer = PenalisedAdam([self._weights], lr=0.0, backend=backend)
+            self._optimizer.fix(
+                self._weights, count=piece.counts, discount=penalties[0], precision=penalties[1]
+            )
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self._weights.detach().cpu().numpy()
+
+    @property
+    def normalisers(self) -> np.ndarray:
+        return self._normalisers.detach().cpu().numpy()
+
+    @torch.enable_grad()
+    def train(self, lrs: np.ndarray) -> np.ndarray:
+        losses = []
+        for lr in lrs.tolist():
+            (loss := self._loss(self._weights)).backward()
+            losses.append(loss.detach())
+            self._optimizer.param_groups[0]["lr"] = lr
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+        return torch.stack([*losses, self._loss(self._weights.detach())]).cpu().numpy()
+
+    def loss_at(self, weights: np.ndarray) -> float:
+        return self._loss(_on(self._weights.device, weights)).item()
+
+    def _loss(self, weights: Tensor) -> Tensor:
+        weights = weights.double()
+        self._normalisers = self._sums.normalisers(weights, *self._shared)
+        return self._sums.loss(weights, self._normalisers)
 
 
 class KnownGradient(torch.autograd.Function):
@@ -84,139 +170,3 @@ class KnownGradient(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         (gradient,) = ctx.saved_tensors
         return (gradient if upstream == 1 else gradient * upstream), None
-
-
-class _LevelLinks(NamedTuple):
-    """The `Links` of one level, or of the skip nodes, on the device."""
-
-    node_parents: Tensor  # by node
-    nodes: Tensor  # by entry
-    parents: Tensor  # by entry, into the next shorter level that has entries
-
-
-class _PairLinks(NamedTuple):
-    """The links from the pairs to the skip nodes, and their cross terms, on the device."""
-
-    skip_nodes: Tensor  # by pair
-    skips: Tensor  # by entry
-    term_pairs: Tensor  # by cross term, as are the next two
-    term_last_entries: Tensor
-    term_skip_entries: Tensor
-
-
-class _LevelSums(NamedTuple):
-    masses: Tensor
-    gains: Tensor
-    normalisers: Tensor
-
-
-class _TensorLoss:
-    """The forward pass of softmax.py in float64 tensors, for the contexts whose last token is in `tokens`.
-
-    Each level's weights are one slice. Its indices are int32, and count from the start of the level that they
-    point into. They are used only with `index_select` and `index_add`, because the backward pass of
-    `x[index]` would sort them. A call copies nothing to the device, and never waits for it.
-    """
-
-    def __init__(self, text: CountedTrie, tokens: slice, ranks: int, device: torch.device) -> None:
-        trie = text.trie
-        levels = trie.levels(tokens)
-        # Other ranks' entries lie between ours, so every second stretch of the weights is left out.
-        own = [trie.entries(nodes) for nodes in (_ROOT_NODE, trie.skip_nodes, *levels)]
-        edges = [edge for entries in own for edge in (entries.start, entries.stop)]
-        self.stretches = [stop - start for start, stop in pairwise([*edges, len(trie.outcomes)])]
-
-        self.skip_level, *_ = _levels_on(device, text, [trie.skip_nodes])
-        self.levels = _levels_on(device, text, levels)
-        has_pairs = len(levels) > PAIR_LEVEL
-        self.pair_links = _pair_links_on(device, text, levels) if trie.has_skips and has_pairs else None
-
-        self.events = text.tally.events
-        endings = [text.tally.endings[nodes] for nodes in levels]
-        self.endings = [_to_tensor(each, device).double() if each.any() else None for each in endings]
-        counts = np.zeros(len(trie.outcomes))
-        for entries in own:
-            counts[entries] = text.tally.entries[entries]
-        counts[trie.shared_entries] /= ranks
-        self.entry_counts = torch.from_numpy(counts).to(device)
-
-    def __call__(self, weights: Tensor) -> Tensor:
-        bias_factors, skip_factors, *level_factors = weights.exp().split(self.stretches)[::2]
-        root = _LevelSums(
-            masses=bias_factors, gains=bias_factors, normalisers=bias_factors.sum(0, keepdim=True)
-        )
-
-        above, loss = root, -(self.entry_counts * weights).sum()
-        for number, (level, factors) in enumerate(zip(self.levels, level_factors)):
-            bases = above.masses.index_select(0, level.parents)
-            normalisers = above.normalisers.index_select(0, level.node_parents)
-            if number == PAIR_LEVEL and self.pair_links:
-                bases = bases * skip_factors.index_select(0, self.pair_links.skips)
-                normalisers = normalisers + self._from_skip_nodes(self.pair_links, root, above, skip_factors)
-            masses = bases * factors
-            gains = masses - bases
-            normalisers = normalisers.index_add(0, level.nodes, gains)
-            above = _LevelSums(masses if len(masses) else above.masses, gains, normalisers)
-            if (endings := self.endings[number]) is not None:
-                loss = loss + (endings * normalisers.log()).sum()
-        return loss / self.events
-
-    def _from_skip_nodes(
-        self, pairs: _PairLinks, root: _LevelSums, last: _LevelSums, skip_factors: Tensor
-    ) -> Tensor:
-        """What a skip node adds to each pair's normaliser: its own gains, and the cross terms."""
-        excess = skip_factors - 1
-        gains = root.masses.index_select(0, self.skip_level.parents) * excess
-        by_skip_node = torch.zeros_like(root.masses).index_add(0, self.skip_level.nodes, gains)
-        last_gains = last.gains.index_select(0, pairs.term_last_entries)
-        terms = last_gains * excess.index_select(0, pairs.term_skip_entries)
-        return by_skip_node.index_select(0, pairs.skip_nodes).index_add(0, pairs.term_pairs, terms)
-
-
-def _to_tensor(indices: np.ndarray, device: torch.device) -> Tensor:
-    """Unsigned indices as int32. On the CPU it shares the memory of an array of `Index`."""
-    return torch.from_numpy(indices.astype(Index, copy=False).view(np.int32)).to(device)
-
-
-def _within(indices: np.ndarray, target: slice, device: torch.device) -> Tensor:
-    return _to_tensor(indices, device) - int(target.start)
-
-
-def _levels_on(device: torch.device, text: CountedTrie, levels: list[slice]) -> list[_LevelLinks]:
-    """Move the links of consecutive levels to the device. The first level's parent must be the root."""
-    trie, links = text.trie, text.links
-    nodes_above, entries_above = _ROOT_NODE, trie.entries(_ROOT_NODE)
-    moved = []
-    for nodes in levels:
-        entries = trie.entries(nodes)
-        moved.append(
-            _LevelLinks(
-                node_parents=_within(links.node_parents[nodes], nodes_above, device),
-                nodes=_within(links.nodes[entries], nodes, device),
-                parents=_within(links.parents[entries], entries_above, device),
-            )
-        )
-        nodes_above = nodes
-        if entries.start < entries.stop:
-            entries_above = entries
-    return moved
-
-
-def _pair_links_on(device: torch.device, text: CountedTrie, levels: list[slice]) -> _PairLinks:
-    trie, pairs = text.trie, levels[PAIR_LEVEL]
-    last_entries, skip_entries = trie.entries(levels[LAST_LEVEL]), trie.entries(trie.skip_nodes)
-
-    def find_terms(low: int, high: int) -> Overlap:
-        return cross_terms(trie, text.links, slice(pairs.start + low, pairs.start + high))
-
-    # The threads' parts are joined on the device, which copies far faster than the host.
-    parts = over_ranges(find_terms, pairs.stop - pairs.start, NODES_PER_THREAD)
-    terms_per_pair = torch.cat([_to_tensor(part.starts, device).diff() for part in parts])
-    terms = sum(len(part.left) for part in parts)
-    return _PairLinks(
-        skip_nodes=_to_tensor(trie.tokens[pairs], device),
-        skips=_within(text.links.skips[trie.entries(pairs)], skip_entries, device),
-        term_pairs=torch.repeat_interleave(terms_per_pair, output_size=terms),
-        term_last_entries=torch.cat([_within(part.left, last_entries, device) for part in parts]),
-        term_skip_entries=torch.cat([_within(part.right, skip_entries, device) for part in parts]),
-    )

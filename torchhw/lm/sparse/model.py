@@ -11,13 +11,12 @@ from torchhw.errors import InputError
 from torchhw.lm.dense.feature_map import FeatureMap
 from torchhw.lm.dense.model import LOGITS_AT_ONCE, LinearLM
 from torchhw.lm.features import BEFORE_LAST, last_tokens
-from torchhw.lm.sparse.build import CountedTrie, Tally, count_text, starting_bias
-from torchhw.lm.sparse.loss import KnownGradient, Objective
+from torchhw.lm.sparse.loss import KnownGradient, TreeSums
 from torchhw.lm.sparse.search import Links, find_nodes, link, spread_entries
-from torchhw.lm.sparse.softmax import Softmax
 from torchhw.lm.sparse.trie import FIRST_SKIP_NODE, Trie
 from torchhw.lm.sparse.weights import SparseWeights, score_ids
-from torchhw.lm.text.corpus import Corpus
+from torchhw.lm.sparse.whole_tree import WholeTree
+from torchhw.lm.text.corpus import Corpus, starting_bias
 from torchhw.lm.text.vocabulary import Vocabulary
 from torchhw.runtime.device_choice import resolve_device
 from torchhw.runtime.ranks import ALONE, Ranks
@@ -61,14 +60,13 @@ class SparseLM(nn.Module):
         self.features, self.context = features, self.feature_map.context
         self.corpus: Corpus | None = None
         self.vocabulary: Vocabulary | None = None
-        self.tally: Tally | None = None
+        self._sums: TreeSums | None = None
         if isinstance(corpus, Trie):
             self.trie = corpus
         else:
             self.corpus, self.vocabulary = corpus, corpus.vocabulary
-            self.trie, self.links, self.tally = count_text(
-                corpus.ids, self.vocab_size, self.feature_map.blocks
-            )
+            self._tree = WholeTree.counted(corpus.ids, self.vocab_size, self.feature_map.blocks)
+            self.trie = self._tree.trie
         weights = np.zeros(len(self.trie.outcomes), np.float32)
         if self.corpus:
             weights[: self.vocab_size] = starting_bias(self.corpus)
@@ -84,6 +82,15 @@ class SparseLM(nn.Module):
     def links(self) -> Links:
         """The ways back up the tree of contexts, found on first use."""
         return link(self.trie)
+
+    @cached_property
+    def _tree(self) -> WholeTree:
+        return WholeTree.uncounted(self.trie)
+
+    def _sums_on(self, device: torch.device) -> TreeSums:
+        if self._sums is None or self._sums.device != device:
+            self._sums = TreeSums(self._tree, device)
+        return self._sums
 
     def extra_repr(self) -> str:
         """The model's shape, as `repr` shows it."""
@@ -148,14 +155,13 @@ class SparseLM(nn.Module):
         """
         return self.objective(corpus)()
 
-    def objective(self, corpus: Corpus, ranks: Ranks = ALONE, backend: str = "auto") -> Callable[[], Tensor]:
+    def objective(self, corpus: Corpus, ranks: Ranks = ALONE) -> Callable[[], Tensor]:
         """`loss` as a function of no arguments, prepared once for a training loop.
 
         Args:
             corpus: As for `loss`.
             ranks: The processes that share the work. Each gets its own term of the loss: `ranks.backward`
                 then sums the gradients, and `ranks.add_up` the terms.
-            backend: "auto" uses compiled kernels on the CPU, and "tensor" the operations that a GPU runs.
 
         Returns:
             A function that gives the loss at the model's current weights.
@@ -174,9 +180,8 @@ class SparseLM(nn.Module):
             0.23
         """
         self._require_own_vocabulary(corpus)
-        if self.corpus and self.tally and np.array_equal(corpus.ids, self.corpus.ids):
-            objective = Objective(CountedTrie(self.trie, self.links, self.tally), ranks, backend)
-            return lambda: objective(self.weight)
+        if self.corpus and np.array_equal(corpus.ids, self.corpus.ids):
+            return lambda: self._sums_on(self.weight.device).mean_loss(self.weight) / ranks.size
 
         def on_other_text() -> Tensor:
             with_gradient = torch.is_grad_enabled() and self.weight.requires_grad
@@ -241,7 +246,9 @@ class SparseLM(nn.Module):
             or sparse.weights.dtype != weights.dtype
             or not np.array_equal(weights, sparse.weights)
         ):
-            normalisers = Softmax(self.trie, self.links).normalisers(weights)
+            normalisers = (
+                self._sums_on(weight.device).normalisers(weight.detach()).cpu().numpy().astype(weights.dtype)
+            )
             sparse = self._last_scored = SparseWeights.of(
                 self.trie, weights.copy(), normalisers, self.context
             )

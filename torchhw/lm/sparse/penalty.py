@@ -10,53 +10,104 @@ from one that was copied, and no line has to be left out.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchhw.lm.features import BEFORE_LAST, Block, context_of
-from torchhw.lm.sorted_rows import NOT_FOUND
-from torchhw.lm.sparse.build import CountedTrie
-from torchhw.runtime.jit import kernel
-from torchhw.runtime.ranks import ALONE, Ranks
+from torchhw.lm.sparse.counting import Level, varieties
+from torchhw.lm.sparse.shared import Statistics
 
 SMOOTHING = 0.55  # s
-_LEAST_RARITY = 0.5  # Kneser-Ney's usual fallback, for a text in which little occurs only once
-# Adam's eps grows by this share of an entry's count. Without it the weights of frequent entries never stop
-# swinging, and rounding errors grow until two devices, or two thread counts, disagree.
-_DAMPING = 0.1
+BETAS = (0.7, 0.88)  # Adam's memory is short, as there are few steps and no noise to average out
+EPS = 0.2  # in events, like the gradient of the summed loss
 
 
 class Law(NamedTuple):
-    """An entry's λ or κ is `exp(log_factor)` times these numbers, each raised to the power given here."""
+    """An entry's λ or κ is `exp(log_factor)` times these numbers, each raised to a power."""
 
-    log_factor: float = 0.0
-    seen: float = 0.0  # how often the text has the entry
-    variety: float = 0.0  # how many different tokens come before it; in the longest block, the same as `seen`
-    context: float = 0.0  # how often the text has the entry's context
-    context_variety: float = 0.0  # the sum of the varieties of that context's entries
-    kinds: float = 0.0  # how many different outcomes follow that context
-    word_variety: float = 0.0  # how many different tokens come before the entry's outcome
+    log_factor: Any
+    seen: Any  # how often the text has the entry
+    variety: Any  # how many different tokens come before it; in the longest block, the same as `seen`
+    context: Any  # how often the text has the entry's context
+    context_variety: Any  # the sum of the varieties of that context's entries
+    kinds: Any  # how many different outcomes follow that context
+    word_variety: Any  # how many different tokens come before the entry's outcome
     # The next three are those of the same outcome in the next shorter context, which may be the empty one.
-    shorter_seen: float = 0.0
-    shorter_variety: float = 0.0
-    shorter_kinds: float = 0.0
-    rarity: float = 0.0  # Kneser-Ney's discount n1 / (n1 + 2 n2), from the entries seen once and twice
-    length: float = 0.0  # the tokens of context that the block reads, over 4; and at least 1
+    shorter_seen: Any
+    shorter_variety: Any
+    shorter_kinds: Any
+    rarity: Any  # Kneser-Ney's discount n1 / (n1 + 2 n2), from the entries seen once and twice
+    length: Any  # the tokens of context that the block reads, over 4; and at least 1
 
 
 # For each role that a block can have, the powers for (λ, κ). These numbers have no derivation:
 # scripts/search_penalties.py found them on held-out text, and prints this table.
 POWERS: dict[str, dict[str, tuple[float, float]]] = {
     "the only block": {
-        "log_factor": (-1.19, -2.02),
-        "seen": (0.68, 0.04),
-        "context": (0.20, -0.26),
-        "kinds": (0.08, 0.25),
-        "shorter_seen": (-0.97, 0.16),
-        "rarity": (0.49, -1.18),
+        "log_factor": (-0.62, -2.38),
+        "seen": (0.96, 0.23),
+        "context": (-0.33, -0.27),
+        "kinds": (0.43, 0.35),
+        "shorter_seen": (-0.94, 0.06),
+        "rarity": (-0.95, -1.25),
     },
     "one token": {
+        "rarity": (-2.31, -3.41),
+        "log_factor": (-2.28, -3.56),
+        "seen": (0.61, 0.13),
+        "variety": (-0.01, -0.19),
+        "context": (-0.27, -0.02),
+        "context_variety": (-1.00, 0.02),
+        "kinds": (1.57, 0.05),
+        "shorter_seen": (-0.35, -0.15),
+        "shorter_variety": (-0.17, 0.31),
+    },
+    "one token, in ngram": {
+        "rarity": (-1.89, -2.64),
+        "log_factor": (-1.81, -3.46),
+        "seen": (0.41, 0.28),
+        "variety": (0.16, -0.26),
+        "context": (-0.29, -0.04),
+        "context_variety": (-0.48, 0.02),
+        "kinds": (0.98, 0.10),
+        "shorter_seen": (-0.10, -0.24),
+        "shorter_variety": (-0.39, 0.42),
+    },
+    "several tokens": {
+        "log_factor": (-1.59, -0.52),
+        "seen": (0.03, 0.34),
+        "variety": (0.34, -0.39),
+        "context_variety": (-0.23, -0.20),
+        "kinds": (0.15, 0.68),
+        "word_variety": (0.15, 0.02),
+        "shorter_seen": (-0.46, -0.09),
+        "shorter_variety": (0.60, 0.13),
+        "shorter_kinds": (0.05, -0.28),
+        "length": (2.30, -2.26),
+    },
+    "two tokens": {"log_factor": (-0.26, 0.00)},
+    "the longest block": {
+        "log_factor": (0.51, -1.10),
+        "seen": (0.03, 0.35),
+        "kinds": (0.00, 0.27),
+        "rarity": (1.01, -0.70),
+    },
+    "two tokens of two": {
+        "log_factor": (1.95, -0.76),
+        "seen": (-0.35, 0.13),
+        "context": (0.18, -0.21),
+        "kinds": (0.22, 0.44),
+        "word_variety": (-0.28, 0.07),
+        "shorter_seen": (-0.45, -0.17),
+        "shorter_variety": (1.25, 0.34),
+        "shorter_kinds": (-0.55, -0.19),
+        "rarity": (5.62, -1.12),
+    },
+    "two tokens of two, in ngram": {"log_factor": (-0.57, -0.27)},
+    "one token of two": {"log_factor": (0.28, 0.08)},
+    "concat": {
         "rarity": (-2.64, -3.90),
         "log_factor": (-4.30, -3.26),
         "seen": (0.18, 0.04),
@@ -67,189 +118,74 @@ POWERS: dict[str, dict[str, tuple[float, float]]] = {
         "shorter_seen": (0.12, -0.25),
         "shorter_variety": (-0.06, 0.34),
     },
-    "the token before last": {
-        "log_factor": (2.77, -0.44),
-    },
-    "one token, in ngram": {
-        "rarity": (0.16, -3.89),
-        "log_factor": (-0.55, -3.78),
-        "seen": (-0.05, 0.17),
-        "variety": (0.59, -0.24),
-        "context": (-0.26, 0.16),
-        "context_variety": (-0.39, -0.11),
-        "kinds": (0.77, -0.07),
-        "shorter_seen": (-0.01, -0.29),
-        "shorter_variety": (-0.34, 0.47),
-    },
-    "several tokens": {
-        "log_factor": (-1.58, -0.82),
-        "seen": (0.25, 0.35),
-        "variety": (-0.13, -0.30),
-        "context": (0.32, -0.12),
-        "context_variety": (-0.58, -0.10),
-        "kinds": (0.30, 0.56),
-        "word_variety": (0.17, 0.07),
-        "shorter_seen": (-0.49, -0.14),
-        "shorter_variety": (0.76, 0.15),
-        "shorter_kinds": (-0.03, -0.21),
-        "length": (2.47, -1.89),
-    },
-    "two tokens": {
-        "log_factor": (-0.57, 0.46),
-    },
-    "two tokens, in ngram": {
-        "log_factor": (-0.74, -0.02),
-    },
-    "the longest block": {
-        "log_factor": (0.53, -1.06),
-        "seen": (-0.21, 0.21),
-        "kinds": (0.37, 0.30),
-        "rarity": (0.36, -1.30),
-    },
-    "two tokens, as the longest block": {
-        "log_factor": (-0.04, 0.92),
-        "rarity": (2.72, -0.04),
-        "shorter_variety": (0.48, 0.27),
-        "shorter_seen": (0.18, -0.37),
-    },
 }
 
 
-class LogCounts(NamedTuple):
-    """The logarithms of the counts that a law reads."""
+def roles_of(length: int, blocks: tuple[Block, ...]) -> list[str]:
+    """The laws that apply to the block which reads the last `length` tokens. They are multiplied together."""
+    kind, longest = "" if BEFORE_LAST in blocks else ", in ngram", context_of(blocks)
+    if len(blocks) == 1:
+        return ["the only block"]
+    if length == 1:
+        return [f"one token{kind}", *["one token of two"] * (longest == 2)]
+    if longest == 2:
+        return ["two tokens of two", *[f"two tokens of two{kind}"] * bool(kind)]
+    return ["several tokens", *["two tokens"] * (length == 2), *["the longest block"] * (length == longest)]
 
-    seen: np.ndarray  # by entry
-    variety: np.ndarray  # by entry
-    context: np.ndarray  # by node
-    context_variety: np.ndarray  # by node
-    kinds: np.ndarray  # by node
+
+def laws_inputs(levels: Sequence[Level], statistics: Statistics) -> Iterator[Law]:
+    """For each level, the logarithm of each number that a law reads. Most are arrays by entry."""
+    shorter = None
+    for depth, (level, below) in enumerate(zip(levels, [*levels[1:], None])):
+        variety = varieties(level, below)
+        by_node = (
+            level.node_counts,
+            np.bincount(level.nodes, variety - level.counts, len(level.tokens)) + level.node_counts,
+            level.kinds,
+        )
+        context, context_variety, kinds = (_log(each).take(level.nodes) for each in by_node)
+        word_variety = _log(statistics.varieties.take(level.outcomes))
+        if shorter is None:
+            above: tuple[Any, ...] = (
+                _log(statistics.counts.take(level.outcomes)),
+                word_variety,
+                math.log(len(statistics.counts)),
+            )
+        else:
+            above = tuple(each.take(level.parents) for each in shorter)
+        seen, rarity, length = _log(level.counts), statistics.rarities[depth], max(1, (depth + 1) / 4)
+        variety = seen if variety is level.counts else _log(variety)
+        yield Law(
+            1.0,
+            seen,
+            variety,
+            context,
+            context_variety,
+            kinds,
+            word_variety,
+            *above,
+            math.log(rarity),
+            math.log(length),
+        )
+        shorter = (seen, variety, kinds) if len(seen) else None
 
 
-class PenalisedBlock(NamedTuple):
-    """The entries of one block of features, and what the laws read of the block as a whole."""
-
-    entries: slice
-    roles: list[str]  # the laws of `POWERS` that apply to it, and are multiplied together
-    log_rarity: float
-    log_length: float
+def _log(counts: np.ndarray) -> np.ndarray:
+    floats = np.maximum(counts, 1, dtype=np.float32)
+    return np.asarray(np.log(floats, out=floats))
 
 
 def penalties(
-    text: CountedTrie, blocks: tuple[Block, ...], penalty: float, ranks: Ranks = ALONE
-) -> dict[str, np.ndarray]:
-    """Return `PenalisedAdam`'s state: λ and κ times `penalty`, scaled for the mean loss.
-
-    The bias is not penalised.
-    """
-    tally, logs = text.tally, log_counts(text, ranks)
-    discount, precision = np.zeros((2, len(tally.entries)), np.float32)
-    for block in penalised_blocks(text, blocks, ranks):
-        for which, strengths in enumerate((discount[block.entries], precision[block.entries])):
-            laws = [Law(**{name: pair[which] for name, pair in POWERS[role].items()}) for role in block.roles]
-            evaluate_law(text, logs, block, Law(*np.sum(laws, axis=0)), strengths)
-            np.exp(strengths, out=strengths)
-            strengths *= penalty / tally.events
-    damping = np.multiply(tally.entries, _DAMPING / tally.events, dtype=np.float32)
-    return {"discount": discount, "precision": precision, "damping": damping}
-
-
-def penalised_blocks(
-    text: CountedTrie, blocks: tuple[Block, ...], ranks: Ranks = ALONE
-) -> list[PenalisedBlock]:
-    """The blocks in which this rank has entries."""
-    trie, rare = text.trie, text.tally.rare.copy()
-    ranks.add_up(rare[1:])  # each rank has all the skip nodes' entries, and its own part of the rest
-    found = []
-    for length, (nodes, (once, twice)) in enumerate(zip([trie.skip_nodes, *trie.levels()], rare.tolist())):
-        if (entries := trie.entries(nodes)).start < entries.stop:
-            rarity = max((once + 1) / (once + 2 * twice + 2), _LEAST_RARITY)
-            roles = _roles(length, blocks)
-            found.append(PenalisedBlock(entries, roles, math.log(rarity), math.log(max(length, 4) / 4)))
-    return found
-
-
-def _roles(length: int, blocks: tuple[Block, ...]) -> list[str]:
-    """List the laws that apply to the block which reads the last `length` tokens.
-
-    Length 0 means the skip nodes.
-    """
-    has_skips = BEFORE_LAST in blocks
-    if len(blocks) == 1:
-        return ["the only block"]
-    if length == 0:
-        return ["one token", "the token before last"]
-    if length == 1:
-        return ["one token" if has_skips else "one token, in ngram"]
-    roles = ["several tokens"]
-    if length == 2:
-        roles.append("two tokens" if has_skips else "two tokens, in ngram")
-    if length == context_of(blocks):
-        roles.append("the longest block")
-        if length == 2:
-            roles.append("two tokens, as the longest block")
-    return roles
-
-
-def log_counts(text: CountedTrie, ranks: Ranks = ALONE) -> LogCounts:
-    """Compute the counts that the laws read.
-
-    Where a longer context has no entry, as after pruning, each occurrence adds 1 to the shorter one's
-    variety.
-    """
-    trie, links, tally = text
-    repeats = _repeats(text, trie.shared_entries.stop, trie.entries(trie.children(trie.last_nodes)).start)
-    ranks.add_up(repeats[trie.shared_entries].view(np.int32))
-    context_repeats = _by_node(repeats, links.nodes, len(tally.nodes))
-    counts = (tally.entries, tally.entries - repeats, tally.nodes, tally.nodes - context_repeats, tally.kinds)
-    return LogCounts(*(np.log(np.maximum(each, 1), dtype=np.float32) for each in counts))
-
-
-@kernel
-def _repeats(text: CountedTrie, first_own: int, first_of_pairs: int) -> np.ndarray:
-    """Each entry's count less its variety: how often it follows a token that it has followed before."""
-    counts, parents, skips = text.tally.entries, text.links.parents, text.links.skips
-    repeats = np.zeros_like(counts)
-    for entry in range(first_own, len(counts)):
-        if counts[entry] > 1:
-            repeats[parents[entry]] += counts[entry] - 1
-            if first_of_pairs <= entry < len(skips) and skips[entry] != NOT_FOUND:
-                repeats[skips[entry]] += counts[entry] - 1
-    return repeats
-
-
-@kernel
-def _by_node(by_entry: np.ndarray, nodes: np.ndarray, node_count: int) -> np.ndarray:
-    sums = np.zeros(node_count, by_entry.dtype)
-    for entry in range(len(nodes)):
-        sums[nodes[entry]] += by_entry[entry]
-    return sums
-
-
-def evaluate_law(
-    text: CountedTrie, logs: LogCounts, block: PenalisedBlock, law: Law, out: np.ndarray
-) -> None:
-    """Write the logarithm of a law's value for each of the block's entries."""
-    log_factor = law.log_factor + law.rarity * block.log_rarity + law.length * block.log_length
-    in_float32 = Law(*np.array(law._replace(log_factor=log_factor), np.float32))
-    _evaluate(text, logs, in_float32, block.entries.start, out)
-
-
-@kernel
-def _evaluate(text: CountedTrie, logs: LogCounts, law: Law, start: int, out: np.ndarray) -> None:
-    nodes, parents, outcomes = text.links.nodes, text.links.parents, text.trie.outcomes
-    seen, variety, context, context_variety, kinds = logs
-    for place in range(len(out)):
-        entry = np.uint64(start + place)
-        node, parent = nodes[entry], parents[entry]
-        out[place] = (
-            law.log_factor
-            + law.seen * seen[entry]
-            + law.variety * variety[entry]
-            + law.context * context[node]
-            + law.context_variety * context_variety[node]
-            + law.kinds * kinds[node]
-            + law.word_variety * variety[outcomes[entry]]
-            + law.shorter_seen * seen[parent]
-            + law.shorter_variety * variety[parent]
-            + law.shorter_kinds * kinds[nodes[parent]]
-        )
+    levels: Sequence[Level], statistics: Statistics, roles: Sequence[list[str]], penalty: float
+) -> np.ndarray:
+    """A row of λ and a row of κ for a piece's entries, from each level's roles, and times `penalty`."""
+    result, start = np.zeros((2, 1 + sum(len(level.counts) for level in levels)), np.float32), 1
+    for level, inputs, own_roles in zip(levels, laws_inputs(levels, statistics), roles):
+        logs = result[:, start : (start := start + len(level.counts))]
+        for name, values in inputs._asdict().items():
+            pair = np.array([POWERS[role].get(name, (0, 0)) for role in own_roles], np.float32).sum(axis=0)
+            if pair.any():
+                logs += pair[:, None] * values
+        np.exp(logs, out=logs)
+    result *= penalty
+    return result

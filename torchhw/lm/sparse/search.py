@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from torchhw.errors import InputError
-from torchhw.lm.sorted_rows import NOT_FOUND, Overlap, find, overlap
+from torchhw.lm.sorted_rows import NOT_FOUND, find
 from torchhw.lm.sparse.trie import FIRST_SKIP_NODE, LAST_LEVEL, PAIR_LEVEL, ROOT, Trie
 from torchhw.lm.text.vocabulary import BOUNDARY_ID
 from torchhw.runtime.jit import Whole, helper, kernel
 from torchhw.runtime.native import Index
 from torchhw.runtime.threads import over_ranges
 
-NODES_PER_THREAD = 20_000  # fewer do not repay starting a thread
+_NODES_PER_THREAD = 20_000  # fewer do not repay starting a thread
 
 
 @helper
@@ -116,7 +116,7 @@ def link(trie: Trie) -> Links:
         _link(trie, links, nodes.start + low, nodes.start + high)
 
     for nodes in [trie.skip_nodes, *trie.levels()]:
-        over_ranges(partial(work, nodes), nodes.stop - nodes.start, NODES_PER_THREAD)
+        over_ranges(partial(work, nodes), nodes.stop - nodes.start, _NODES_PER_THREAD)
     _check_parents(trie, links)
     return links
 
@@ -154,7 +154,18 @@ def _link(trie: Trie, links: Links, start: int, stop: int) -> None:
                 skips[entry] = find(entry_starts, outcomes, skip_node(tokens[node]), outcome)
 
 
-def cross_terms(trie: Trie, links: Links, pairs: slice | np.ndarray) -> Overlap:
-    """For each of these pairs, the outcomes that both its last node (left) and its skip node (right) have."""
-    last_nodes, skip_nodes = links.node_parents[pairs], FIRST_SKIP_NODE + trie.tokens[pairs].astype(Index)
-    return overlap(trie.entry_starts, trie.outcomes, last_nodes, skip_nodes, trie.vocab_size)
+@helper
+def sort_events(ids: np.ndarray, lag: int, starts: np.ndarray, events: np.ndarray) -> int:
+    """A counting sort of the events by their token at `lag`.
+
+    `starts` has two more zeros than there are tokens. Token t gets `events[starts[t]:starts[t + 1]]`.
+    """
+    for event in range(len(ids)):
+        starts[np.uint64(token_before(ids, event, lag) + 2)] += 1
+    for token in range(np.uint64(len(starts) - 1)):
+        starts[token + np.uint64(1)] += starts[token]
+    for event in range(len(ids)):
+        slot = np.uint64(token_before(ids, event, lag) + 1)
+        events[np.uint64(starts[slot])] = event
+        starts[slot] += 1
+    return 0

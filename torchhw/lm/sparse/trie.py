@@ -67,18 +67,12 @@ class Trie(NamedTuple):
     def children(self, nodes: slice) -> slice:
         return slice(*self.child_starts.take([nodes.start, nodes.stop], mode="clip").tolist())
 
-    def levels(self, last_tokens: slice | None = None) -> list[slice]:
-        """The nodes of each level, or only those whose last token is in a range."""
-        last = self.last_nodes
-        every = [last]
-        while (below := self.children(every[-1])).start < below.stop:
-            every.append(below)
-        if last_tokens is None:
-            return every
-        some = [slice(last.start + last_tokens.start, last.start + last_tokens.stop)]
-        while len(some) < len(every):
-            some.append(self.children(some[-1]))
-        return some
+    def levels(self) -> list[slice]:
+        """The nodes of each level."""
+        levels = [self.last_nodes]
+        while (below := self.children(levels[-1])).start < below.stop:
+            levels.append(below)
+        return levels
 
     @property
     def has_skips(self) -> bool:
@@ -89,6 +83,12 @@ class Trie(NamedTuple):
 def token_type(vocab_size: int) -> type[np.unsignedinteger]:
     """The type of a tree's `tokens` and `outcomes`: two bytes are enough for most vocabularies."""
     return np.uint16 if vocab_size <= 2**16 else np.uint32
+
+
+def row_starts(first: int, lengths: list[np.ndarray]) -> np.ndarray:
+    """Where rows of these lengths start, and where the last one ends."""
+    starts = np.concatenate([np.array([first], Index), *lengths])
+    return np.cumsum(starts, dtype=Index, out=starts)
 
 
 def check_trie(trie: Trie, vocab_size: int, context: int) -> None:

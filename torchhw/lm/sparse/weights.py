@@ -1,6 +1,6 @@
 """A sparse model's weights, in the form that scoring reads. This module needs neither torch nor numba.
 
-A model file stores the tree, the weights and each node's normaliser (see softmax.py). New text also has pairs
+A model file stores the tree, the weights and each node's normaliser (see piece.py). New text also has pairs
 of tokens that the tree lacks, so their cross terms must be computed while scoring. `cross_rows` makes that a
 dot product of two rows: it holds the gain of each entry of a last node, and factor - 1 for each entry of a
 skip node.
@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchhw.lm.rows import mark_rows
 from torchhw.lm.sparse.trie import Trie
 from torchhw.runtime.native import Native
 from torchhw.runtime.threads import over_ranges
 
 SCORE_KERNELS = "torchhw.lm.sparse.score_kernels"
 _score_events = Native(SCORE_KERNELS, "score_events")
-_mark_rows = Native("torchhw.lm.sorted_rows", "mark_rows")
 
 _EVENTS_PER_THREAD = 5000
 
@@ -37,8 +37,8 @@ class SparseWeights(NamedTuple):
         entry_marks = np.empty(trie.entries(trie.last_nodes).stop, np.uint64)
         child_marks = np.empty(trie.children(trie.last_nodes).stop, np.uint64)
         marked_nodes = slice(trie.skip_nodes.start, trie.last_nodes.stop + 1)
-        _mark_rows(trie.entry_starts[marked_nodes], trie.outcomes, trie.vocab_size, entry_marks)
-        _mark_rows(trie.child_starts[marked_nodes], trie.tokens, trie.vocab_size, child_marks)
+        mark_rows(trie.entry_starts[marked_nodes], trie.outcomes, trie.vocab_size, entry_marks)
+        mark_rows(trie.child_starts[marked_nodes], trie.tokens, trie.vocab_size, child_marks)
         return cls(trie, weights, normalisers, _cross_rows(trie, weights), entry_marks, child_marks, context)
 
 

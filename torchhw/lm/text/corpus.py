@@ -276,7 +276,7 @@ def _corpus(text: Numbered, vocabulary: Vocabulary, name: str) -> Corpus:
     if len(vocabulary) > 1:
         return corpus_of(text, vocabulary)
     # Number the tokens by frequency. The frequent ones then share cache lines, which speeds up every lookup.
-    counts = np.bincount(text.ids)[1:]
+    counts = token_counts(text.ids, 1 + len(text.new_tokens))[1:]
     most_frequent_first = np.argsort(-counts, kind="stable")
     tokens = (BOUNDARY, *(text.new_tokens[i] for i in most_frequent_first.tolist()))
     renumbered = np.append(BOUNDARY_ID, 1 + np.argsort(most_frequent_first)).astype(np.int32)
@@ -398,3 +398,17 @@ def _spelling_of(token: Any) -> str:
     if isinstance(value, int) and not isinstance(value, bool):
         return str(int(value))
     raise InputError(f"a token must be an id, or text without a line end; got {token!r}")
+
+
+def token_counts(ids: np.ndarray, size: int) -> np.ndarray:
+    """`np.bincount`, without its copy of the ids in 8 bytes each."""
+    counts = np.zeros(size, np.int64)
+    np.add.at(counts, ids, 1)
+    return counts
+
+
+def starting_bias(corpus: Corpus) -> np.ndarray:
+    """Each token's log frequency, and a very low one for a token that the text lacks."""
+    return np.asarray(
+        np.log(np.maximum(token_counts(corpus.ids, len(corpus.vocabulary)) / len(corpus), np.exp(-40)))
+    )

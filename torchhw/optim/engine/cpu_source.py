@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchhw.optim.compiler.graph import BLOCK_BYTES, BLOCK_SIZE, K, Level, Node, Program
+from torchhw.optim.compiler.graph import BLOCK_BYTES, BLOCK_SIZE, STEPS_TAKEN, K, Level, Node, Program
 from torchhw.optim.compiler.operations import OPERATIONS
 from torchhw.optim.engine import cpu_fewer_bits
-from torchhw.optim.engine.address_table import RecordLayout
+from torchhw.optim.engine.address_table import WORD_BYTES, RecordLayout
 from torchhw.optim.engine.tensors import Precision
 from torchhw.runtime.intrinsics import ACCESS, CACHE_LINE, prefetch, stack_words
 from torchhw.runtime.jit import helper, kernel, summing_helper
@@ -55,6 +55,25 @@ def compile_advance(program: Program) -> Generated:
             lines.append(f"store_float64(load_int64(record, {layout.addresses[old]}), 0, {names[new]})")
     lines += [f"store_float64(record, {word}, {names[node]})" for node, word in layout.factors.items()]
     return generate("record, numbers", lines or ["pass"], "float64")
+
+
+@cache
+def compile_begin(program: Program) -> tuple[Generated, int]:
+    """`begin(record, vectors, stride, taken)` fills in a record for vectors that lie end to end.
+
+    The scalar states are kept after the record. The number is how many words both take together.
+    """
+    layout, lines = RecordLayout.of(program), []
+    for row, node in enumerate(program.tensors):
+        lines.append(f"store_int64(record, {layout.addresses[node]}, vectors + {row} * stride)")
+    for word, node in enumerate(program.scalar_states, layout.words):
+        lines.append(f"store_int64(record, {layout.addresses[node]}, record + {word * WORD_BYTES})")
+        lines.append(
+            f"store_float64(record, {word}, {'taken' if node is STEPS_TAKEN else repr(float(node.value))})"
+        )
+    return generate("record, vectors, stride, taken", lines, "float64"), layout.words + len(
+        program.scalar_states
+    )
 
 
 @cache

@@ -99,7 +99,7 @@ class CompiledEpochs:
             order=in_order(self._batching.rows),
             earlier=np.empty(len(weights)),
             vectors=vectors,
-            record=self._rule.record_for(vectors),
+            record=np.zeros(self._rule.record_words, np.int64),
             numbers=self._rule.numbers(self._settings),
             lr_place=self._rule.lr_place,
         )
@@ -117,7 +117,7 @@ class CompiledEpochs:
 @cache
 def _compile_epochs(rule: RecordedRule) -> tuple[CompiledRule, Callable[..., None]]:
     compiled = CompiledRule(rule, "float64")
-    advance, update = compiled.advance, compiled.update
+    begin, advance, update = compiled.begin, compiled.advance, compiled.update
 
     def epochs_kernel(
         problem: Problem,
@@ -130,6 +130,8 @@ def _compile_epochs(rule: RecordedRule) -> tuple[CompiledRule, Callable[..., Non
         """The loss before each epoch is written to `losses`."""
         weights, gradient = work.vectors[0], work.vectors[1]
         record = np.int64(work.record.ctypes.data)
+        if not work.record.any():  # this is the run's first call
+            begin(record, np.int64(work.vectors.ctypes.data), work.vectors.strides[0], 0)
         for epoch in range(len(lrs)):
             work.numbers[work.lr_place] = lrs[epoch]
             for j in range(len(weights)):

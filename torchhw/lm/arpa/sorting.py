@@ -1,6 +1,6 @@
-"""The sorting and counting kernels of build.py.
+"""The kernels with which back_off.py sorts its items by context.
 
-An event is packed into 64 bits: its position in the text in the high half, and its outcome in the low half.
+An item is an *event* of 64 bits: its position among the words in the high half, and its outcome in the low.
 """
 
 from typing import NamedTuple
@@ -35,49 +35,8 @@ class Groups(NamedTuple):
         starts, sizes, parents = (np.empty(count, Index) for _ in range(3))
         return cls(starts, sizes, np.empty(count, token_type(vocab_size)), parents)
 
-    def chosen(self, which: np.ndarray | slice) -> "Groups":
-        return Groups(*(array[which] for array in self))
-
-
-class Entries(NamedTuple):
-    """The entries of some groups."""
-
-    per_node: np.ndarray
-    kinds: np.ndarray  # by group: how many different outcomes it has, including those too rare to keep
-    outcomes: np.ndarray
-    counts: np.ndarray
-    rare: np.ndarray  # how many occur once, and twice
-
-
-def group_by_token(ids: np.ndarray, lag: int, tokens: slice, vocab_size: int) -> tuple[np.ndarray, Groups]:
-    """Take the events whose token at `lag` is in the range `tokens`.
-
-    Group them by it, and sort each by outcome.
-    """
-    events, everything = (
-        _by_outcome(ids, lag, tokens.start, tokens.stop, vocab_size),
-        Groups.empty(1, vocab_size),
-    )
-    everything.starts[0], everything.sizes[0] = 0, len(events)
-    return events, subdivide(events, everything, ids, lag, vocab_size)
-
-
-@kernel
-def _by_outcome(ids: np.ndarray, lag: int, low: int, high: int, vocab_size: int) -> np.ndarray:
-    """Pack the events whose token at `lag` is in `low:high`, and counting-sort them by outcome."""
-    next_places = np.zeros(vocab_size, np.int64)
-    for place in range(len(ids)):
-        next_places[np.uint64(ids[place])] += low <= token_before(ids, place, lag) < high
-    total = 0
-    for outcome in range(vocab_size):
-        next_places[outcome], total = total, total + next_places[outcome]
-    events = np.empty(total, np.uint64)
-    for place in range(len(ids)):
-        if low <= token_before(ids, place, lag) < high:
-            token = np.uint64(ids[place])
-            events[np.uint64(next_places[token])] = np.uint64(place) << PLACE_SHIFT | token
-            next_places[token] += 1
-    return events
+    def first(self, count: int) -> "Groups":
+        return Groups(*(array[:count] for array in self))
 
 
 def subdivide(events: np.ndarray, groups: Groups, ids: np.ndarray, lag: int, vocab_size: int) -> Groups:
@@ -87,9 +46,7 @@ def subdivide(events: np.ndarray, groups: Groups, ids: np.ndarray, lag: int, voc
     keys, spare_keys = np.empty((2, largest), Index)
     scratch = _Scratch(keys, spare_keys, np.empty(largest, np.uint64), np.empty(_DIGITS, Index))
     bits = (vocab_size - 1).bit_length()
-    return children.chosen(
-        slice(_subdivide(events, groups.starts, groups.sizes, ids, lag, bits, scratch, children))
-    )
+    return children.first(_subdivide(events, groups.starts, groups.sizes, ids, lag, bits, scratch, children))
 
 
 class _Scratch(NamedTuple):
@@ -157,35 +114,3 @@ def _digit_sort(events: np.ndarray, start: np.uint32, size: np.uint32, bits: int
             places[digit] += 1
         for member in range(size):
             keys[member], events[start + member] = spare_keys[member], spare_events[member]
-
-
-def entries_of(events: np.ndarray, groups: Groups, vocab_size: int, least: int) -> Entries:
-    """The outcomes that each group has at least `least` times."""
-    room, nodes = int(groups.sizes.sum()) // least + 1, len(groups.starts)
-    found = Entries(
-        per_node=np.empty(nodes, Index),
-        kinds=np.empty(nodes, Index),
-        outcomes=np.empty(room, token_type(vocab_size)),
-        counts=np.empty(room, Index),
-        rare=np.zeros(2, np.int64),
-    )
-    count = _find_runs(events, groups.starts, groups.sizes, least, found)
-    return found._replace(outcomes=found.outcomes[:count], counts=found.counts[:count])
-
-
-@kernel
-def _find_runs(events: np.ndarray, starts: np.ndarray, sizes: np.ndarray, least: int, found: Entries) -> int:
-    kept, once, twice = np.uint64(0), 0, 0
-    for group in range(len(starts)):
-        kept_before, kinds, run = kept, 0, 0
-        stop = np.uint64(starts[group]) + np.uint64(sizes[group])
-        for place in range(np.uint64(starts[group]), stop):
-            outcome, following = events[place] & OUTCOME_MASK, place + np.uint64(1)
-            run += 1
-            if following == stop or events[following] & OUTCOME_MASK != outcome:
-                found.outcomes[kept], found.counts[kept] = outcome, run
-                kept += np.uint64(run >= least)
-                kinds, once, twice, run = kinds + 1, once + (run == 1), twice + (run == 2), 0
-        found.per_node[group], found.kinds[group] = kept - kept_before, kinds
-    found.rare[0], found.rare[1] = once, twice
-    return np.int64(kept)  # type: ignore[return-value]
