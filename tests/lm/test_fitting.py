@@ -79,11 +79,12 @@ def test_every_context_converges_in_the_steps_that_a_large_text_gets(features, m
     monkeypatch.setattr("torchhw.lm.sparse.training.WEIGHT_UPDATES", 0)
     lines, test = help_lines()
     training, test = corpora(lines[:1500], test[:400])
-    best = math.inf
     for context in range(1, 13):
-        perplexity = fit(training, features, context).evaluate(test).perplexity
-        assert perplexity < 1.03 * min(best, kneser_ney(training, test, context + 1))
-        best = min(best, perplexity)
+        perplexity, converged = (
+            fit(training, features, context, steps=steps).evaluate(test).perplexity for steps in (None, 300)
+        )
+        assert perplexity == pytest.approx(converged, rel=0.003)
+        assert perplexity < 1.01 * kneser_ney(training, test, context + 1)
 
 
 def test_every_copy_of_a_line_counts_and_one_more_prompt_changes_little():

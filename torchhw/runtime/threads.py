@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -51,6 +51,36 @@ def in_order_on_threads(work: Callable[[Item], Result], items: Iterable[Item]) -
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
+
+
+def from_both_ends(
+    work: Callable[[Item], Result],
+    items: Sequence[Item],
+    threads: int,
+    report: Callable[[dict[int, Result]], None] = lambda done: None,
+) -> list[Result]:
+    """`map(work, items)` on threads, for items of which the first few take far more memory than the rest.
+
+    The calling thread begins at the front and the others at the back, so that only one large item is held at
+    a time. After each of its own items, the calling thread reports the results so far, by position.
+    """
+    waiting, results = deque(enumerate(items)), {}
+
+    def take(thread: int) -> None:
+        try:
+            while True:
+                try:
+                    position, item = waiting.pop() if thread else waiting.popleft()
+                except IndexError:
+                    return
+                results[position] = work(item)
+                if not thread:
+                    report(dict(results))
+        finally:
+            waiting.clear()  # after an error or Ctrl-C, the other threads stop too
+
+    in_parallel(take, max(1, min(threads, len(items))))
+    return [results[position] for position in range(len(items))]
 
 
 def over_ranges(work: Callable[[int, int], Result], size: int, grain: int) -> list[Result]:

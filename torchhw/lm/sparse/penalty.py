@@ -155,18 +155,8 @@ def laws_inputs(levels: Sequence[Level], statistics: Statistics) -> Iterator[Law
             above = tuple(each.take(level.parents) for each in shorter)
         seen, rarity, length = _log(level.counts), statistics.rarities[depth], max(1, (depth + 1) / 4)
         variety = seen if variety is level.counts else _log(variety)
-        yield Law(
-            1.0,
-            seen,
-            variety,
-            context,
-            context_variety,
-            kinds,
-            word_variety,
-            *above,
-            math.log(rarity),
-            math.log(length),
-        )
+        own = (seen, variety, context, context_variety, kinds, word_variety)
+        yield Law._make((1.0, *own, *above, math.log(rarity), math.log(length)))
         shorter = (seen, variety, kinds) if len(seen) else None
 
 

@@ -23,7 +23,7 @@ from torchhw.lm.sparse.counting import Text, history_of, levels_of, varieties
 from torchhw.lm.sparse.trie import FIRST_SKIP_NODE, row_starts, token_type
 from torchhw.lm.text.tokenize import HASH_MULTIPLIER
 from torchhw.runtime.native import Index
-from torchhw.runtime.threads import in_order_on_threads
+from torchhw.runtime.threads import from_both_ends, thread_count
 
 _EVENTS_AT_ONCE = 2**16
 _EVENTS_IN_SAMPLE = 2**16  # from which the statistics of the longer contexts are estimated
@@ -74,7 +74,8 @@ class Pairs(NamedTuple):
                 varieties(first, *second) if second else first.counts[:0],
             )
 
-        return cls(*map(np.concatenate, zip(*in_order_on_threads(some, text.ranges(_EVENTS_AT_ONCE)))))
+        parts = from_both_ends(some, text.ranges(_EVENTS_AT_ONCE), thread_count())
+        return cls(*map(np.concatenate, zip(*parts)))
 
     def at_least(self, least: int) -> "Pairs":
         if least == 1:
@@ -185,7 +186,7 @@ def closed_form(
     bias = calibrate(bias, statistics.varieties)
     bias = (bias - np.logaddexp.reduce(bias)).astype(np.float32)
     if not skips:
-        return bias
+        return np.asarray(bias)
     v, by_outcome = skips.varieties.astype(np.float32), np.zeros(len(bias), np.float32)
     np.add.at(by_outcome, skips.outcomes, v)
     running = np.append(0, skips.varieties.cumsum())[skips.starts()]

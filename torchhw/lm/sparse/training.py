@@ -6,9 +6,7 @@ between pieces, so threads and ranks just take some each, and their number chang
 """
 
 import math
-from collections import deque
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +21,7 @@ from torchhw.lm.sparse.penalty import penalties, roles_of
 from torchhw.lm.sparse.piece import by_level, on_other_text, piece_of
 from torchhw.lm.sparse.shared import Pairs, Shared, Statistics
 from torchhw.runtime.ranks import Ranks
-from torchhw.runtime.threads import in_parallel, thread_count
+from torchhw.runtime.threads import from_both_ends, thread_count
 
 # The events of a piece. On the CPU its arrays then stay in the cache, and on a GPU they fill it.
 _PIECE_ON_THE_CPU, _PIECE_IN_TENSORS = 2**14, 2**22
@@ -151,31 +149,20 @@ def train_pieces(
     )
     ranges = text.ranges(_PIECE_IN_TENSORS if in_tensors else _PIECE_ON_THE_CPU)
     own = range(ranks.rank, len(ranges), ranks.size)
-    waiting, losses = deque(own), dict[int, list[list[float]]]()
-    train = partial(
-        problem.train_piece, schedule=schedule, penalty=penalty, valid=valid, kind=in_tensors or CompiledPiece
-    )
 
-    def work(thread: int) -> None:
-        """The first thread begins with the frequent tokens, so that only one huge piece is held at a time."""
-        try:
-            while True:
-                try:
-                    number = waiting.pop() if thread else waiting.popleft()
-                except IndexError:
-                    return
-                parts, *losses[number] = train(ranges[number])
-                finished.put(number, parts)
-                del parts
-                if not thread:
-                    done = dict(losses)
-                    events = max(1, sum(len(text.events(ranges[each])) for each in done))
-                    loss = sum(curve[-1] for curve, _ in done.values()) / events
-                    report(len(done), len(own), loss - problem.shared_logits / len(text.ids))
-        finally:
-            waiting.clear()  # after an error or Ctrl-C, the other threads stop too
+    def train(number: int) -> list[list[float]]:
+        parts, *curves = problem.train_piece(
+            ranges[number], schedule, penalty, valid, in_tensors or CompiledPiece
+        )
+        finished.put(number, parts)
+        return curves
 
-    in_parallel(work, 1 if in_tensors else max(1, min(thread_count(), len(own))))
+    def report_loss(done: dict[int, list[list[float]]]) -> None:
+        events = max(1, sum(len(text.events(ranges[own[position]])) for position in done))
+        loss = sum(curve[-1] for curve, _ in done.values()) / events
+        report(len(done), len(own), loss - problem.shared_logits / len(text.ids))
+
+    losses = dict(zip(own, from_both_ends(train, own, 1 if in_tensors else thread_count(), report_loss)))
     for first in range(0, len(ranges) if ranks.size > 1 else 0, ranks.size):
         number = first + ranks.rank
         for other, parts, curves in filter(

@@ -5,6 +5,7 @@ ids, and `corpus_of` makes the corpus.
 """
 
 import unicodedata
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -342,8 +343,8 @@ def number_passages(passages: Iterable[Passage], vocabulary: Vocabulary, given: 
 
     `given` says that they come from `passage_of_tokens`.
     """
-    splitter, events, encoding = Splitter(vocabulary._table), 0, "utf_8"
-    id_parts, number_parts, start_parts = ([np.zeros(0, kind)] for kind in (np.int32, np.int64, np.int64))
+    splitter, encoding = Splitter(vocabulary._table), "utf_8"
+    all_ids, line_numbers, starts = array("i"), array("q"), array("q")  # these grow without a second copy
     uncomposed: Counter[str] = Counter()
     for passage in passages:
         text = passage.text
@@ -353,15 +354,14 @@ def number_passages(passages: Iterable[Passage], vocabulary: Vocabulary, given: 
             text = encoded(vocabulary.tidy(decoded(text)))
         ids, lines = splitter.split(text, GIVEN if given else vocabulary._split_mode)
         line_starts = np.append(0, np.flatnonzero(ids == BOUNDARY_ID) + 1)
-        id_parts.append(ids)
-        number_parts.append(passage.line_numbers[lines])
-        start_parts.append(events + line_starts[np.searchsorted(lines, passage.document_starts)])
-        events += len(ids)
+        line_numbers.frombytes(passage.line_numbers[lines].tobytes())
+        starts.frombytes((len(all_ids) + line_starts[lines.searchsorted(passage.document_starts)]).tobytes())
+        all_ids.frombytes(ids.tobytes())
         encoding = passage.encoding if encoding == "utf_8" else encoding
-        if events > MAX_EVENTS:
+        if len(all_ids) > MAX_EVENTS:
             raise InputError(f"the text has more than the limit of {MAX_EVENTS:,} tokens")
-    ids, line_numbers, starts = map(np.concatenate, (id_parts, number_parts, start_parts))
-    return Numbered(ids, splitter.new_tokens(), line_numbers, starts, encoding, uncomposed)
+    ids, numbers, document_starts = map(np.asarray, (all_ids, line_numbers, starts))
+    return Numbered(ids, splitter.new_tokens(), numbers, document_starts, encoding, uncomposed)
 
 
 def passage_of_tokens(
