@@ -1,5 +1,6 @@
 """The sparse model beside KenLM: python language_models.py [TRAIN TEST [LARGE]]
 
+With LARGE, it also fits 10 and 100 million tokens that are recombined from TRAIN.
 KenLM's `lmplz` and `build_binary` must be on PATH. Without them the rows have no peer.
 """
 
@@ -22,16 +23,6 @@ from torchhw import lm
 from torchhw.lm.sources import help_topics
 
 FIT = ["lm", "fit", "--json", "--out"]
-TWO_RANKS = [
-    sys.executable,
-    "-m",
-    "torch.distributed.run",
-    "--standalone",
-    "--nproc-per-node",
-    2,
-    "-m",
-    "torchhw",
-]
 
 
 def write_text(path: Path, words: int, seed: int = 0) -> Path:
@@ -41,6 +32,29 @@ def write_text(path: Path, words: int, seed: int = 0) -> Path:
     follows = np.flatnonzero(random.random(words - 1) < 0.5) + 1
     ids[follows] = (ids[follows - 1] * 31 + random.zipf(1.8, len(follows))) % 30_000
     path.write_text("\n".join(" ".join(f"w{i}" for i in line) for line in ids.reshape(-1, 25).tolist()))
+    return path
+
+
+def write_recombined(path: Path, source: Path, tokens: int) -> Path:
+    """A long text with the words and short phrases of a real one, but mostly new runs of five words.
+
+    Each line copies from the source. After half its words it jumps to another use of that word, and after
+    one in ten it jumps anywhere.
+    """
+    corpus, random = lm.Corpus.read(source), np.random.default_rng(0)
+    ids = corpus.ids[corpus.ids > 0]
+    words, by_word, counts = np.array(corpus.vocabulary.tokens, object), ids.argsort(), np.bincount(ids)
+    with path.open("w") as file:
+        for _ in range(tokens // 1_000_000):
+            places, columns = random.integers(len(ids), size=10_000), []
+            for _ in range(99):
+                columns.append(word := ids[places])
+                other_use = by_word[counts.cumsum()[word] - 1 - random.integers(counts[word])]
+                chance, anywhere = random.random(len(word)), random.integers(len(ids), size=len(word))
+                places = (np.select([chance < 0.1, chance < 0.6], [anywhere, other_use], places) + 1) % len(
+                    ids
+                )
+            file.writelines(" ".join(line) + "\n" for line in words[np.transpose(columns)])
     return path
 
 
@@ -101,19 +115,24 @@ def fitting_rows(train: Path, test: Path, large: Path | None, folder: Path) -> I
 
     tiny, flat, out = folder / "tiny.txt", folder / "flat.txt", folder / "other"
     tiny.write_text("a b")
-    empty, shared = (process([*TWO_RANKS, *FIT, out, text], runs=1) for text in (tiny, train))
-    alone = fits["model"].megabytes - process([*TORCHHW, *FIT, out, tiny], runs=1).megabytes
-    share = (shared.megabytes - empty.megabytes) / alone
-    yield fit_row("on two ranks", shared, note=f" each; above an empty run, {share:.0%} of one process's")
+    empty = process([*TORCHHW, *FIT, out, tiny], runs=1).megabytes
+
+    def large_row(job: str, text: Path, *options: object, with_peer: bool = False) -> Row:
+        ours = process([*TORCHHW, *FIT, out, text, *options], runs=1)
+        events = json.loads(ours.output)["events"]
+        note = f"; {(ours.megabytes - empty) * 1e6 / events:.0f} bytes a token"
+        theirs = kenlm_fit(text, folder / "large.bin", runs=1) if with_peer else None
+        return fit_row(job.format(events), ours, theirs, note)
+
     np.savetxt(flat, np.random.default_rng(0).integers(2000, size=(80_000, 25)), "w%d")
-    yield fit_row("2,000,000 words drawn evenly from 2,000", process([*TORCHHW, *FIT, out, flat], runs=1))
+    yield large_row("2,000,000 words drawn evenly from 2,000", flat)
     if large:
-        ours, theirs = (
-            process([*TORCHHW, *FIT, out, large], runs=1),
-            kenlm_fit(large, folder / "large.bin", runs=1),
-        )
-        yield fit_row(f"`lm fit`, {json.loads(ours.output)['events']:,} tokens", ours, theirs)
-        yield fit_row("with `--prune 1`", process([*TORCHHW, *FIT, out, large, "--prune", 1], runs=1))
+        process([*TORCHHW, *FIT, out, large, "--steps", 0], runs=1)  # a large vocabulary has its own kernels
+        yield large_row("`lm fit`, {:,} tokens", large, with_peer=True)
+        yield large_row("with `--prune 1`", large, "--prune", 1)
+        for tokens in (10**7, 10**8):
+            text = write_recombined(folder / "recombined.txt", train, tokens)
+            yield large_row("{:,} recombined tokens", text, with_peer=tokens == 10**7)
 
 
 def scoring_rows(test: Path, folder: Path) -> Iterator[Row]:
