@@ -127,7 +127,9 @@ class Trial:
         """The summed held-out loss, its gradient by the powers, and its slope towards `nudged`."""
         statistics, roles = self.problem.statistics, self.problem.roles
         levels = count_tree(self.problem.text, tokens, self.blocks, self.problem.prune)
-        discount, precision = strengths = penalties(levels, statistics, roles, 1)
+        discount, precision = strengths = penalties(
+            levels, statistics, roles, self.calibration.penalty_factor
+        )
         piece = piece_of(levels, usual.rows)
         other, trained = (
             on_other_text(piece, levels, usual.rows, self.valid),

@@ -8,5 +8,7 @@ if ! cmp -s "$root/pyproject.toml" "$stamp"; then
     echo "Installing into $root/.venv" >&2
     python -m pip install --quiet "${TORCH:-torch==2.13.0}"
     python -m pip install --quiet --editable "$root${1:-}"
+    # pyctcdecode works with numpy 2, but its package asks for numpy 1.
+    [ "${1:-}" != "[test]" ] || python -m pip install --quiet --no-deps pyctcdecode pygtrie
     cp "$root/pyproject.toml" "$stamp"
 fi

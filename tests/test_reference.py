@@ -17,6 +17,8 @@ PUBLIC_MODULES = [
     "torchhw.experiments",
     "torchhw.landscape",
     "torchhw.lm",
+    "torchhw.lm.decoders",
+    "torchhw.lm.kenlm",
     "torchhw.lm.sources",
     "torchhw.optim",
     "torchhw.regression",

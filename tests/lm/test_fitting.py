@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from torchhw.lm import Corpus, LanguageModel, LinearLM, fit, theta_star
+from torchhw.lm.calibration import Calibration
 from torchhw.lm.sources import help_topics
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "benchmarks" / "kneser_ney.py"))
@@ -85,6 +86,18 @@ def test_every_context_converges_in_the_steps_that_a_large_text_gets(features, m
         )
         assert perplexity == pytest.approx(converged, rel=0.003)
         assert perplexity < 1.01 * kneser_ney(training, test, context + 1)
+
+
+def test_passages_that_different_lines_share_are_expected_again_and_copied_lines_are_not():
+    """As in a dictionary, where each synonym repeats the definition."""
+    definitions = list(dict.fromkeys(line for line in help_lines()[0] if len(line.split()) > 9))
+    drawn = np.random.default_rng(0).choice(definitions, 3000).tolist()
+    entries = [f"entry{number} {line}" for number, line in enumerate(drawn)]
+    training, test = corpora(entries[:2500], entries[2500:])
+    undone = 1 / Calibration(training).penalty_factor
+    lighter, usual = (fit(training, penalty=each).evaluate(test).perplexity for each in (1, undone))
+    assert lighter < 0.9 * usual
+    assert Calibration(Corpus.from_text("\n".join(drawn))).penalty_factor > 0.9
 
 
 def test_every_copy_of_a_line_counts_and_one_more_prompt_changes_little():

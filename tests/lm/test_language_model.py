@@ -167,7 +167,7 @@ def test_bad_model_files():
     arrays, metadata = load_file("m"), safe_open("m", "numpy").metadata()
     Path("cut").write_bytes(Path("m").read_bytes()[:-9])
     save_file(arrays, "foreign")
-    save_file(arrays, "newer", metadata | {"version": "4"})
+    save_file(arrays, "newer", metadata | {"version": "5"})
     save_file(arrays, "odd", metadata | {"version": "two"})
     causes = {"cut": "cut off", "foreign": "not a torchhw", "newer": "upgrade", "odd": "damaged"}
     for name, cause in causes.items():

@@ -200,7 +200,7 @@ def test_models_that_split_text_differently_are_refused(option):
         ({"weights": [math.nan, 1]}, "at least 0"),
         ({"weights": "a text"}, "list of numbers"),
         ({"valid": " \n"}, "blank"),
-        ({"valid": "valid.txt"}, "give Path"),
+        ({"valid": "valid.txt"}, "Corpus.read"),
     ],
 )
 def test_bad_weights_are_refused(options, cause):

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -44,6 +45,7 @@ def run() -> None:
     """Run the command line. An error that the user can mend ends it with a message, not a traceback."""
     gc.set_threshold(100_000)  # collect less often: importing torch makes many objects, but no garbage
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    warnings.formatwarning = lambda message, *where, **line: f"warning: {message}\n"
     try:
         app(prog_name="torchhw")
     except Exception as error:

@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 
 _LINE_KEYS = ("line", "events", "unknown", "log_probability", "perplexity", "bits_per_byte")
 _TOTAL_KEYS = (
+    "perplexity_known",
     "events",
     "unknown",
     "loss",
     "perplexity",
-    "perplexity_known",
     "perplexity_unspelt",
     "bits_per_byte",
 )
@@ -42,22 +42,27 @@ def evaluate(
     """Score a text of any size: its perplexity and bits per byte."""
     files = text_files(texts)
     from torchhw.lm import LanguageModel
-    from torchhw.lm.scoring.results import perplexities_of
+    from torchhw.lm.scoring.results import shown
 
     printer = _Printer(per_line or per_token, per_token, as_json, names_files=len(files) > 1)
-    scores = LanguageModel.load(model).evaluate_files(files, encoding, field, each=printer)
+    loaded = LanguageModel.load(model)
+    scores = loaded.evaluate_files(files, encoding, field, each=printer)
     if as_json:
         totals = as_json_text(
             {key: getattr(scores, key) for key in _TOTAL_KEYS} | {"encoding": printer.encoding}
         )
         print(f"], {totals.removeprefix('{')}" if printer.has_begun else totals, flush=True)
         return
+    spelt = "and their spelling" if loaded._mixture.spells else "each at the file's price for <unk>"
     lines = [
         *encoding_note(files, printer.encoding),
+        f"Perplexity {shown(scores.perplexity_known)} on known words",
         f"{scores.events:,} events, {scores.unknown:,} of them unknown words",
-        f"Loss {scores.loss:.4f}, perplexity {perplexities_of(scores)}, "
+        f"With those, {spelt}: perplexity {shown(scores.perplexity)}, loss {scores.loss:.4f}, "
         f"{scores.bits_per_byte:.4f} bits per byte",
     ]
+    if scores.unknown:
+        lines.append("Models price unknown words in different ways, so compare them on known words.")
     print("\n".join(map(printable, lines)), flush=True)
 
 

@@ -24,7 +24,6 @@ from torchhw.runtime.ranks import Ranks, torchrun_group
 
 _FEATURES_HELP = "onehot, concat, outer, ngram or all. Default: all; ngram for ARPA; outer if dense."
 _PRUNE_HELP = "Drop runs of three or more tokens seen at most N times. Or an N for each order, as 0,1,2."
-_ARPA_KEEPS_NO_OPTIONS = "An ARPA file keeps no options: prepare the text that it scores in the same way."
 Out = Annotated[Path, Option(help="The model file to write. A name ending in .arpa gets that format.")]
 
 
@@ -131,8 +130,6 @@ def fit(
         )
     if held_out:
         lines.append(f"Validation loss {valid_loss:.4f}, perplexity {perplexity:.2f}")
-    if as_arpa and (lowercase or split_punctuation or paragraphs):
-        lines.append(_ARPA_KEEPS_NO_OPTIONS)
     show(as_json, result, lines + written_note(out) + curves_note(folder))
 
 
@@ -154,37 +151,42 @@ def mix(
         raise InputError("--encoding and --field describe the text of --valid, and there is none")
     given, valid_files = numbers(weights, "--weights"), text_files([valid]) if valid else []
     check_outputs(out, reads=(*models, *valid_files))
+    import numpy as np
+
     from torchhw import lm
     from torchhw.lm.arpa import names_arpa
+    from torchhw.lm.scoring.score import score_corpus
     from torchhw.lm.text.corpus import in_vocabulary
 
     as_arpa, loaded = names_arpa(out), [lm.LanguageModel.load(path) for path in models]
-    vocabulary = loaded[0].vocabulary  # only its way of splitting text matters
+    vocabulary = loaded[0].vocabulary._composed()  # only its way of splitting text matters
     held_out = lm.Corpus.read(valid_files, "word", vocabulary, encoding, field=field) if valid else None
     mixture = lm.mix(loaded, given, valid=held_out)
     mixture.save(out)
 
-    perplexities = [
-        model.evaluate(in_vocabulary(held_out, model.vocabulary)).perplexity
-        for model in (*loaded, mixture)
-        if held_out
-    ]
+    texts = [(x, in_vocabulary(held_out, x.vocabulary)) for x in (*loaded, mixture) if held_out]
+    scores = np.array([score_corpus(x._mixture, text).log_probabilities for x, text in texts], ndmin=2)
+    is_known = np.all([text.ids != (x.vocabulary.unknown or -1) for x, text in texts], axis=0)
+    known, whole = (
+        (np.exp(-x.mean(axis=1)).tolist() for x in (scores[:, is_known], scores)) if held_out else ([], [])
+    )
     result = {
         "weights": mixture.weights,
         "vocabulary": len(mixture.vocabulary),
-        "valid_perplexity": perplexities[-1] if held_out else None,
-        "model_perplexities": perplexities[:-1] if held_out else None,
+        "valid_perplexity_known": known[-1] if held_out else None,
+        "model_perplexities_known": known[:-1] or None,
+        "valid_perplexity": whole[-1] if held_out else None,
+        "model_perplexities": whole[:-1] or None,
     }
     columns = {
         "model": [*map(str, models), "the mixture"],
         "weight": [f"{x:.4f}" for x in (*mixture.weights, 1)],
     }
     if held_out:
-        columns["held-out perplexity"] = [f"{x:.5g}" for x in perplexities]
+        columns["perplexity on words that all know"] = [f"{x:.5g}" for x in known]
+        columns["with each one's price for the rest"] = [f"{x:.5g}" for x in whole]
     lines = encoding_note(valid_files, held_out.encoding) if held_out else []
     lines += table(list(columns), zip(*columns.values()))
     if as_arpa:
         lines.append("An ARPA file is close to the mixture, but not exact. A .safetensors file is exact.")
-        if not mixture.vocabulary._leaves_ascii_alone:
-            lines.append(_ARPA_KEEPS_NO_OPTIONS)
     show(as_json, result, lines + written_note(out))

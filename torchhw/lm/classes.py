@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchhw.lm.calibration import counts_in_distinct_lines
+from torchhw.lm.calibration import ids_of_distinct_lines
 from torchhw.lm.scoring.mixture import Part
 from torchhw.lm.scoring.trained import Trained
 from torchhw.lm.sparse.joining import FinishedPieces
@@ -51,7 +51,8 @@ def class_parts(
     vocabulary, counts = corpus.vocabulary, np.bincount(corpus.ids, minlength=len(corpus.vocabulary))
     # <unk> is in the class of the rare words, so that their contexts show where to expect a new word.
     is_rare = counts <= _RARE
-    is_rare[BOUNDARY_ID], is_rare[vocabulary.unknown] = False, True
+    unknown = vocabulary.unknown or 1 + int(counts[1:].argmin())  # among a tokenizer's ids, the rarest
+    is_rare[BOUNDARY_ID], is_rare[unknown] = False, True
 
     # For the clustering, the rare words are one word, and the others are numbered by falling frequency.
     common = np.argsort(-counts, kind="stable")
@@ -71,7 +72,7 @@ def class_parts(
         text = Corpus(ids[corpus.ids], replace(vocabulary, tokens=names), corpus.line_numbers)
         model = Trained(text.vocabulary, fit_classes(text), "ngram", spelling=words.spelling)
         log_shares = np.log(masses / np.bincount(ids, masses)[ids])
-        parts.append(Part(model, weight, ids, np.append(log_shares, log_shares[vocabulary.unknown])))
+        parts.append(Part(model, weight, ids, np.append(log_shares, log_shares[unknown])))
     return parts
 
 
@@ -82,7 +83,7 @@ def _masses(corpus: Corpus, counts: np.ndarray, words: Trained) -> np.ndarray:
         # By Good and Turing, together they come as often as the words seen once. Their biases divide that.
         bias = words.pieces.bias if words.pieces else words.sparse.weights[: len(counts)]  # type: ignore[union-attr]
         biases = np.exp(bias[is_unseen], dtype=np.float64)
-        seen_once = np.count_nonzero(counts_in_distinct_lines(corpus) == 1)
+        seen_once = np.count_nonzero(np.bincount(ids_of_distinct_lines(corpus)) == 1)
         masses[is_unseen] = max(1, seen_once) * biases / biases.sum()
     return np.asarray(masses)
 

@@ -66,7 +66,7 @@ def fit(
     in any order, and nothing is random.
 
     Args:
-        corpus: The training text. Its vocabulary gains `<unk>` if it has none.
+        corpus: The training text. Its vocabulary gains `<unk>` if it has none, unless it is a tokenizer's.
         features: "onehot", "concat", "outer", "ngram" or "all". The default is "all", or "outer" if `dense`.
             "ngram" can be saved as ARPA.
         context: How many tokens the features "ngram" and "all" read, from 1 to 12. The default is 4.
@@ -131,7 +131,7 @@ def fit_in_pieces(
     if options.ranks.size > 1 and len(set(options.ranks.gather(zlib.crc32(corpus.ids.data)))) > 1:
         raise InputError("with distributed=True, every rank must be given the same corpus")
     unknown = corpus.vocabulary.unknown
-    added_unknown = unknown is None or not (corpus.open_ids == unknown).any()
+    added_unknown = corpus.vocabulary.end is None and not (unknown and (corpus.open_ids == unknown).any())
     if valid and valid.vocabulary != corpus.with_unknown().vocabulary:
         raise InputError("valid must be read with the vocabulary of corpus.with_unknown()")
     corpus = _without_rare_tokens(corpus.with_unknown(max_vocabulary), options.thresholds[0])
@@ -160,6 +160,8 @@ def fit_in_pieces(
 def _without_rare_tokens(corpus: Corpus, threshold: int) -> Corpus:
     if not threshold:
         return corpus
+    if corpus.vocabulary.end is not None:
+        raise InputError("a tokenizer's ids have no <unk>, so the first threshold of prune must be 0")
     tokens = corpus.vocabulary.tokens
     is_kept = token_counts(corpus.ids, len(tokens)) > threshold
     is_kept[[BOUNDARY_ID, corpus.vocabulary.unknown or 0]] = True
@@ -227,8 +229,9 @@ def _fit_sparse(
     blocks, valid_ids = blocks_of(options.features, options.context), valid.corpus.ids if valid else None
     problem = Problem(corpus.ids, len(corpus.vocabulary), blocks, options.thresholds, calibration)
     schedule = schedule_for(problem.statistics, blocks, options.lr, options.steps)
+    penalty = options.penalty * calibration.penalty_factor
     pieces, curves = train_pieces(
-        problem, schedule, options.penalty, valid_ids, in_tensors, options.ranks, options.folder, report
+        problem, schedule, penalty, valid_ids, in_tensors, options.ranks, options.folder, report
     )
     for step, loss in enumerate(curves.training.tolist()):
         require_finite_loss(loss, schedule.lr, curves.training[:step])

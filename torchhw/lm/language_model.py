@@ -11,21 +11,22 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from torchhw.errors import InputError, require_count, require_non_negative
-from torchhw.lm.arpa import holds_arpa, names_arpa
+from torchhw.lm.arpa import END, START, holds_arpa, names_arpa
 from torchhw.lm.saving import load_model, save_model
 from torchhw.lm.scoring.mixture import Mixture
 from torchhw.lm.scoring.results import Evaluation, ScoredText, Sums, TokenScore
 from torchhw.lm.scoring.score import (
     Recent,
     State,
+    advanced,
     documents_of,
     first_state,
     is_one_line,
+    next_log_probabilities,
     open_ids_of,
     require_own_state,
     score_corpus,
     score_passages,
-    score_token,
     state_after,
     tokens_of,
 )
@@ -33,7 +34,7 @@ from torchhw.lm.scoring.trained import Trained
 from torchhw.lm.text.corpus import Corpus
 from torchhw.lm.text.files import read_passages
 from torchhw.lm.text.tokenize import encoded
-from torchhw.lm.text.vocabulary import Vocabulary, visible
+from torchhw.lm.text.vocabulary import BOUNDARY, Vocabulary, visible
 from torchhw.report.console import ResultTable, ShownAsTable
 from torchhw.runtime.ranks import ALONE
 from torchhw.storage.files import PathLike
@@ -41,6 +42,7 @@ from torchhw.storage.reading import files_of, name_of, unify_line_ends
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from torch import Tensor
 
     from torchhw.lm.dense.model import LinearLM
     from torchhw.lm.sparse.model import SparseLM
@@ -103,9 +105,7 @@ class LanguageModel(ShownAsTable):
     def module(self) -> "LinearLM | SparseLM":
         """The `nn.Module`, without recall. Scores follow its weights if you train it further.
 
-        So from now on each call that scores compares a sparse module's weights with those that it last saw.
-        To score many short texts at full speed again, save the model and load it. A mixture, such as a model
-        with word classes, has no module.
+        A mixture, such as a model with word classes, has no module.
         """
         if self._mixture.only is None:
             raise InputError("this model is a mixture of several, so it has no single module")
@@ -167,8 +167,7 @@ class LanguageModel(ShownAsTable):
 
     def _score_each(self, texts: list[Any], end: bool) -> np.ndarray:
         are_short = all(type(text) is str for text in texts) and sum(map(len, texts)) < _MOST_IN_ONE_CALL
-        # Short texts are quickest one by one, unless each call would have to compare a module's weights.
-        if not texts or (are_short and not self._has_module and self._mixture.score_text):
+        if not texts or (are_short and self._mixture.score_text):  # these are quickest one by one
             return np.array([self.score(text, end) for text in texts])
         corpus = documents_of(self._mixture, texts)
         scores = score_corpus(self._mixture, corpus).log_probabilities
@@ -208,8 +207,9 @@ class LanguageModel(ShownAsTable):
 
         Args:
             state: What `start` or `advance` returned. It is not changed, so it can be advanced again.
-            token: The next token or id, or "\\n" to end the line. Text that the model splits in several, as
-                it may "end." or "two words", takes a step for each. The tokens of a list are never split.
+            token: The next token or id, or "\\n" to end the line, as "</s>" does unless that is a known word.
+                Text that the model splits in several, as it may "end." or "two words", takes a step for each.
+                The tokens of a list are never split.
 
         Returns:
             The new state, and the token's natural log probability.
@@ -224,7 +224,7 @@ class LanguageModel(ShownAsTable):
             >>> abs(total - model.score("the cat")) < 1e-12
             True
         """
-        mixture, total = self._mixture, 0.0
+        mixture = self._mixture
         if self._has_module:
             mixture.follow_module()
         known = self.vocabulary.ids.get(token) if isinstance(token, str) else None
@@ -238,10 +238,35 @@ class LanguageModel(ShownAsTable):
             else:
                 if not isnan(score := score_last(packed, len(packed))):
                     return State(ids[1:]), score
-        for each in tokens_of(mixture, token, state) if known is None else [str(token)]:
-            total += score_token(mixture, state, each)
-            state = state_after(mixture, state, [each])
-        return state, total
+        if type(state) is not State:
+            raise InputError(f"the state must come from start or advance; got {type(state).__name__}")
+        if known is None and isinstance(token, str) and self.vocabulary.unit == "word":
+            if token == START:
+                raise InputError(f"{START} is never predicted; start() gives the state that follows it")
+            token = BOUNDARY if token == END else token
+        return advanced(mixture, state, tokens_of(mixture, token, state) if known is None else [str(token)])
+
+    def next_log_probabilities(self, ids: Any) -> "Tensor":
+        """The whole distribution of the next token, for a batch.
+
+        Args:
+            ids: A tensor, an array or lists, of shape (batch, time). Each row begins a document, and may be
+                padded on the left with the end id. For a model of text, they are `vocabulary.ids`.
+
+        Returns:
+            A float32 tensor of shape (batch, vocabulary size), on the device of `ids`. Column i is id i.
+
+        Example:
+            >>> from torchhw import lm
+            >>> model = lm.fit(lm.Corpus.from_ids([[7, 0, 3], [7, 0, 3], [5, 2]], vocab_size=10, end=9))
+            >>> model.next_log_probabilities([[7, 0], [9, 7], [0, 3]]).argmax(1)
+            tensor([3, 0, 9])
+        """
+        import torch
+
+        self._mixture.follow_module()
+        logs = torch.from_numpy(next_log_probabilities(self._mixture, ids))
+        return logs.to(ids.device) if isinstance(ids, torch.Tensor) else logs
 
     def next_probabilities(self, prompt: str | Sequence[Any] | Hashable = "") -> np.ndarray:
         """The whole distribution of the next token.
@@ -251,7 +276,8 @@ class LanguageModel(ShownAsTable):
 
         Returns:
             A float64 array in the order of `vocabulary.tokens`. The first number is for the end of the line,
-            and that of `<unk>` is for all the words outside the vocabulary together.
+            and that of `<unk>` is for all the words outside the vocabulary together. In a model of a
+            tokenizer's ids, number i is for id i.
 
         Example:
             >>> from torchhw import lm
@@ -264,12 +290,12 @@ class LanguageModel(ShownAsTable):
         size = len(self.vocabulary)
         if recalled_words:
             probabilities[self.vocabulary.unknown] += probabilities[size:].sum()
-        return probabilities[:size]
+        return probabilities.take(self.vocabulary._swap_end(np.arange(size)))
 
     def _probabilities_after(self, prompt: Any) -> tuple[np.ndarray, list[str]]:
         """Return the probability of each token and then of each unknown word in recall, and those words."""
         recent, new_tokens = open_ids_of(self._state_after(prompt), len(self.vocabulary))
-        return self._mixture.probabilities(recent[None], len(new_tokens))[0], new_tokens
+        return np.exp(self._mixture.distributions(recent[None], len(new_tokens), np.float64)[0]), new_tokens
 
     def evaluate(self, text: str | Corpus) -> Evaluation:
         """Score a text. Its perplexity is `exp(-mean(log p(next | context)))`.
@@ -281,7 +307,8 @@ class LanguageModel(ShownAsTable):
             The scores of the whole text and of each non-blank line.
 
         Raises:
-            InputError: If the text is blank, or has a new token and the vocabulary has no `<unk>`.
+            InputError: If the text is blank, is the name of a file, or has a new token and the vocabulary has
+                no `<unk>`.
 
         Example:
             >>> from torchhw import lm
@@ -342,7 +369,7 @@ class LanguageModel(ShownAsTable):
 
     def most_likely(
         self, prompt: str | Sequence[Any] | Hashable = "", k: int = 10, prefix: str = ""
-    ) -> list[tuple[str, float]]:
+    ) -> list[tuple[str | int, float]]:
         """Suggest the next token. `<unk>` is never among the suggestions.
 
         Args:
@@ -352,7 +379,8 @@ class LanguageModel(ShownAsTable):
             prefix: What has been typed of the next token. Only tokens that begin so are given.
 
         Returns:
-            Each token and its probability after the prompt, the likeliest first. "\\n" ends the line.
+            Each token, or tokenizer's id, and its probability after the prompt, the likeliest first. "\\n"
+            ends the line.
 
         Example:
             >>> from torchhw import lm
@@ -369,7 +397,7 @@ class LanguageModel(ShownAsTable):
         if len(offered) > k:
             offered = np.sort(offered[np.argpartition(probabilities[offered], -k)[-k:]])
         best = offered[np.argsort(-probabilities[offered], kind="stable")]
-        return [(tokens[i], float(probabilities[i])) for i in best.tolist()]
+        return [(vocabulary._as_given(tokens[i]), float(probabilities[i])) for i in best.tolist()]
 
     def plot(self, prompt: str = "", k: int = 15) -> "Figure":
         """Draw `most_likely` as bars. A model keeps no loss curve: give `fit` a callback for that.
@@ -511,5 +539,5 @@ class LanguageModel(ShownAsTable):
             )
         from torchhw.lm.arpa.read import read_arpa
 
-        trained, added_unknown = read_arpa(path)
+        trained, added_unknown, _ = read_arpa(path)
         return cls._of(Mixture.of_one(trained), added_unknown, None)

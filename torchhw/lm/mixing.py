@@ -61,8 +61,9 @@ def mix(
     if (weights is None) == (valid is None):
         raise InputError("give either the weights, or a held-out text (valid) on which to fit them")
 
-    vocabulary = _union([model.vocabulary for model in models])
-    each = [Mixture(vocabulary, _parts_in(vocabulary, model._mixture)) for model in models]
+    mixtures = [model._mixture.snapshot(model.vocabulary._composed()) for model in models]
+    vocabulary = _union([mixture.vocabulary for mixture in mixtures])
+    each = [Mixture(vocabulary, _parts_in(vocabulary, mixture)) for mixture in mixtures]
     if valid is None:
         weights = _checked(weights, len(models))
     else:
@@ -106,13 +107,11 @@ def _corpus_of(valid: object, vocabulary: Vocabulary) -> Corpus:
         return in_vocabulary(valid, vocabulary)
     if isinstance(valid, os.PathLike):
         return Corpus.read(valid, vocabulary=vocabulary)
-    if isinstance(valid, str) and os.path.isfile(valid):  # noqa: PTH113, since Path fails on a long text
-        raise InputError(f"valid is the text itself; to read the file {valid}, give Path({valid!r})")
     return Corpus.from_text(valid, vocabulary=vocabulary)  # type: ignore[arg-type]
 
 
 def _require_same_splitting(one: Vocabulary, other: Vocabulary, name: str, other_name: str) -> None:
-    for option in ("unit", *TIDYING):
+    for option in ("unit", "end", *TIDYING):
         if (mine := getattr(one, option)) != (theirs := getattr(other, option)):
             raise InputError(
                 f"text must be split in one way throughout a mixture, but {option} is {mine!r} for {name} "
@@ -124,11 +123,21 @@ def _union(vocabularies: list[Vocabulary]) -> Vocabulary:
     first = vocabularies[0]
     for number, other in enumerate(vocabularies[1:], 2):
         _require_same_splitting(first, other, "model 1", f"model {number}")
+        if first.end is not None and len(other) != len(first):
+            raise InputError(f"model 1 has {len(first):,} ids, and model {number} has {len(other):,}")
     written_forms = {}
     for token in chain.from_iterable(each.written_forms for each in vocabularies):
         forms = [each.written_forms.get(token, [token]) for each in vocabularies if token in each]
         written_forms[token] = list(dict.fromkeys(chain(*forms)))
-    return replace(first, tokens=tuple(dict.fromkeys(chain(*vocabularies))), written_forms=written_forms)
+    tokens = tuple(dict.fromkeys(chain(*vocabularies)))
+    # A form that one model has as a token of its own cannot also stand for another token.
+    if written_forms:
+        taken = set(tokens)
+        written_forms = {
+            token: [form for form in forms if form == token or form not in taken] or [token]
+            for token, forms in written_forms.items()
+        }
+    return replace(first, tokens=tokens, written_forms=written_forms)
 
 
 def _parts_in(vocabulary: Vocabulary, mixture: Mixture) -> list[Part]:
@@ -143,5 +152,5 @@ def _parts_in(vocabulary: Vocabulary, mixture: Mixture) -> list[Part]:
             # These words were among those that <unk> stood for. It keeps what their spellings leave.
             log_shares[lacked] = log_shares[-1] + part.model.speller.log_probabilities(words)
             log_shares[unknown] += np.log1p(-np.exp(log_shares[lacked] - log_shares[unknown]).sum())
-        parts.append(Part(part.model.snapshot(), part.weight, part.ids[ids], log_shares))
+        parts.append(Part(part.model, part.weight, part.ids[ids], log_shares))
     return parts

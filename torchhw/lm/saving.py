@@ -32,7 +32,12 @@ _ROUNDING = 1e-3  # far more than float32 loses in the logarithm of a normaliser
 
 def save_model(path: PathLike, mixture: Mixture, facts: dict[str, Any]) -> None:
     vocabulary = mixture.vocabulary
-    settings: dict[str, Any] = {"unit": vocabulary.unit, **facts}
+    settings: dict[str, Any] = {
+        "unit": vocabulary.unit,
+        "end": vocabulary.end,
+        "exact": vocabulary.exact,
+        **facts,
+    }
     settings |= {name: bool(getattr(vocabulary, name)) for name in TIDYING}
     arrays = {"vocabulary": _array_of(vocabulary.tokens[1:])}
     if written := [form for forms in vocabulary.written_forms.values() for form in forms]:
@@ -92,7 +97,12 @@ def load_model(path: PathLike, mapped: bool) -> tuple[Mixture, bool, float | Non
         setting = partial(checked_setting, settings)
         tidying = {name: setting(name, bool) for name in TIDYING} if version > 1 else {}
         tokens, forms = _tokens_in(arrays["vocabulary"]), _written_forms_in(arrays)
-        vocabulary = Vocabulary(tokens, setting("unit", str), **tidying, written_forms=forms)
+        end, exact = (setting("end", int, NoneType), setting("exact", bool)) if version > 3 else (None, False)
+        if end is not None and (end < 0 or tokens[end] != ("0" if end else BOUNDARY)):
+            raise ValueError("its end id does not match its vocabulary")
+        vocabulary = Vocabulary(
+            tokens, setting("unit", str), **tidying, written_forms=forms, end=end, exact=exact
+        )
         if "parts" in settings:
             mixture = _mixture_in(settings, arrays, vocabulary)
         else:
@@ -128,7 +138,7 @@ def _mixture_in(settings: dict[str, Any], arrays: Arrays, vocabulary: Vocabulary
         ids, log_shares = own["ids"], checked_numbers(own["log_shares"], (size + 1,), allow_minus_inf=True)
         are_own = ids.dtype == np.int32 and ids.shape == (size,) and ids[BOUNDARY_ID] == BOUNDARY_ID
         are_in_range = ids.min() >= 0 and ids.max() < len(own_vocabulary) and log_shares.max() <= 0
-        agree_on_unknown = (vocabulary.unknown is None) == (own_vocabulary.unknown is None)
+        agree_on_unknown = vocabulary.unknown is None or own_vocabulary.unknown is not None
         if not (are_own and are_in_range and agree_on_unknown):
             raise ValueError("a part of its mixture does not match its vocabulary")
         model = _model_in(own_settings, own, own_vocabulary, VERSIONS["lm"])
@@ -198,9 +208,9 @@ def _spelling_in(arrays: Arrays) -> Spelling:
 
 def _recall_in(arrays: Arrays, length: int, vocabulary: Vocabulary) -> Recall:
     require_count("recall", length, 1, MAX_RECALL)
-    rarities, unknown = arrays["recall.rarities"], vocabulary.unknown
+    rarities, unknown = arrays["recall.rarities"], vocabulary.unknown or BOUNDARY_ID
     has_each_token = rarities.dtype == np.uint8 and rarities.shape == (len(vocabulary),)
-    if unknown is None or not has_each_token or rarities.max() >= UNKNOWN_RARITY or "totals" not in arrays:
+    if not has_each_token or rarities.max() >= UNKNOWN_RARITY or "totals" not in arrays:
         raise InputError("its recall does not match the rest")
     return Recall(length, _kernel_numbers(arrays["recall.weight"], (WEIGHTS,)), rarities, unknown)
 

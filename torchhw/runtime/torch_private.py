@@ -7,7 +7,7 @@ import ctypes
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cache, partial
 from operator import attrgetter
 from pathlib import Path
@@ -53,6 +53,19 @@ sparse_indices, sparse_values = _find(
     "Tensor._values",
     substitutes=(lambda tensor: tensor.coalesce().indices(), lambda tensor: tensor.coalesce().values()),
 )
+
+
+# A lazy clone marks a tensor's memory as copy-on-write. Whatever then asks for its address, even through
+# `.data`, clears the mark. If the clone is gone by then, nothing is copied.
+_lazy_clone, seems_unwritten = _find(
+    "_lazy_clone", "_C._is_cow_tensor", substitutes=(lambda tensor: None, lambda tensor: False)
+)
+
+
+def watch_for_writes(tensor: Tensor) -> None:
+    """Make `seems_unwritten(tensor)` true until torch next gives out the tensor's address."""
+    with suppress(RuntimeError):  # memory that is not torch's own, such as numpy's, cannot be marked
+        _lazy_clone(tensor.detach())
 
 
 def foreach(name: str) -> Callable[..., Any]:

@@ -3,6 +3,7 @@ import gzip
 import itertools
 import lzma
 import math
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchhw import InputError
-from torchhw.lm import Corpus, LanguageModel, fit
+from torchhw.lm import Corpus, LanguageModel, fit, mix
 from torchhw.lm.sources import help_topics
 
 SMALL = """\\data\\
@@ -140,7 +141,6 @@ def test_real_text_scores_as_in_kenlm_and_as_before_it_was_written(prune):
             .replace("-0.3", "-.3")
             .replace("-1\n", "-1.\n"),
         ),
-        ("m.arpa", SMALL.replace("é", "e\u0301")),
         ("m.arpa", SMALL.replace("-99", "-inf").replace("<unk>", "<UNK>")),
         ("m.ARPA", SMALL.encode("utf_16")),
         ("m.arpa", SMALL.encode("utf_8_sig")),
@@ -157,10 +157,29 @@ def test_files_as_toolkits_and_people_save_them(name, content):
     assert log10_scores(model, "a café a") == pytest.approx(SMALL_SCORES, abs=1e-6)
 
 
-def test_an_unknown_word_has_the_files_probability_times_its_spelling():
-    scores = load(SMALL).evaluate("zebra")
-    assert scores.perplexity_unspelt == pytest.approx(10 ** ((0.25 + 1.5 + 0.7) / 2))
-    assert scores.perplexity > 10 * scores.perplexity_unspelt
+def test_an_unknown_word_has_the_files_probability_and_is_spelt_only_in_a_mixture():
+    load(SMALL).save("m")
+    for model in (load(SMALL), LanguageModel.load("m")):
+        scores = [model.score("zebra"), model.score("zebra " * 4000, end=False) / 4000]
+        scores.append(model.advance(model.start(), "zebra")[1])
+        assert np.divide(scores, math.log(10)) == pytest.approx([-0.25 - 1.5 - 0.7, -1.5, -1.75], abs=1e-4)
+        assert mix([model, model], [0.5, 0.5]).score("zebra") < model.score("zebra") - 5
+
+
+@pytest.mark.parametrize("word", ["10\xa0km", "cafe\u0301", "x\x1fy"])
+def test_a_word_is_taken_byte_for_byte(word):
+    load(SMALL.replace("café", word)).save("m")
+    for model in (LanguageModel.load("m.arpa"), LanguageModel.load("m")):
+        assert log10_scores(model, f"a\t{word} a") == pytest.approx(SMALL_SCORES, abs=1e-6)
+        assert model.score(f"a {word} a") / math.log(10) == pytest.approx(sum(SMALL_SCORES))
+        assert model.most_likely(f"a {word}", 1)[0][0] == "\n" and model.evaluate("café").unknown == 1
+        model.save("again.arpa")
+        assert LanguageModel.load("again.arpa").score(word) == pytest.approx(model.score(word))
+
+
+def test_a_mixture_composes_its_words():
+    mixture = mix([load(SMALL.replace("é", "e\u0301")), load(SMALL)], [0.5, 0.5])
+    assert log10_scores(mixture, "a café a") == pytest.approx(SMALL_SCORES, abs=1e-6)
 
 
 def test_a_file_without_unk_scores_it_as_kenlm_does():
@@ -197,7 +216,7 @@ def test_it_suggests_and_samples_without_the_marks():
         ("café\t-1\n", "café\t-1 -1\n", "line 15: only a finite back-off weight may follow"),
         ("café </s>", "a café", "line 16: this 2-gram is listed twice"),
         ("-1.5\t<unk>", "-1.5\ta", "line 10: this 1-gram is listed twice"),
-        ("-0.7\t</s>", "-0.7\tb", "line 6: the 1-grams lack </s>"),
+        ("-0.7\t</s>", "-0.7\tb", "line 6: the 1-grams lack </s>, which a model of lines needs$"),
         ("2=3", "2=4", "line 13: the header promises 4 2-grams, and this section has 3"),
         ("2=3", "2=1", "line 13: the header promises 1 2-grams, and this section has 3"),
         ("1=5", "1=6", "line 6: the header promises 6 1-grams"),
@@ -246,3 +265,44 @@ def test_its_module_can_be_trained_further():
     assert np.sum(model.next_probabilities("a")) == pytest.approx(1)
     model.save("m")
     assert LanguageModel.load("m").score("a a") == pytest.approx(model.score("a a"))
+
+
+def test_sphinxs_back_off_weight():
+    model = load(SMALL.replace("-0.125", "99.999"))
+    assert log10_scores(model, "café a") == pytest.approx([-0.25 - 0.6, 99.999 - 0.4, -1.2], abs=2e-5)
+
+
+def test_an_order_without_ngrams_needs_no_section():
+    model = load(SMALL.replace("3=1", "3=0").replace("\\3-grams:\n-0.05\t<s> a café\n", ""))
+    assert log10_scores(model, "a café") == pytest.approx([-0.3, -0.75 - 0.2, -1 - 0.1])
+
+
+def test_a_false_count_takes_no_memory():
+    load(SMALL)
+    tracemalloc.start()
+    with pytest.raises(InputError, match="damaged"):
+        load(SMALL.replace("2=3", "2=500000000"))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10**8
+
+
+@pytest.mark.parametrize(("name", "start"), [("m.arpa", "A toolkit's remark\n"), ("m.txt", "# remark\n\n")])
+def test_it_is_not_read_as_a_text(name, start):
+    Path(name).write_text(start + SMALL, encoding="utf-8")
+    with pytest.raises(InputError, match="a language model in the ARPA format"):
+        Corpus.read(name)
+    Path("manual.txt").write_text("The format is this:\n" + SMALL, encoding="utf-8")
+    assert "format" in Corpus.read("manual.txt").vocabulary
+
+
+def test_a_word_in_two_forms_counts_once():
+    text = "caf\xe9 noir\ncafe\u0301 au lait\nun caf\xe9"
+    original = fit(Corpus.from_text(text), "ngram", 2)
+    original.save("m.arpa")
+    model = LanguageModel.load("m.arpa")
+    assert model.score(text) == pytest.approx(original.score(text) - 3 * math.log(2), abs=1e-4)
+    assert all(model.next_probabilities(prompt).sum() < 1 + 1e-6 for prompt in ("", "un"))
+    other = fit(Corpus.from_tokens([["cafe\u0301", "vert"]]), "ngram", 2)  # given tokens are not composed
+    mix([model, other], [0.5, 0.5]).save("mixed.arpa")
+    assert LanguageModel.load("mixed.arpa").next_probabilities("un").sum() < 1 + 1e-6

@@ -1,4 +1,5 @@
 import math
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -83,7 +84,12 @@ def test_an_unknown_word_is_a_tenth_as_likely_as_the_rarest_known_one(is_listed,
 def test_kenlm_knows_each_word_as_the_text_wrote_it(training):
     lines = [" ".join(line) for line in training]
     fit(Corpus.from_text("\n".join(lines)), "ngram", 2, steps=4).save("m")
-    assert_kenlm_agrees(LanguageModel.load("m"), "m.arpa", lines)
+    model = LanguageModel.load("m")
+    model.save("m.arpa")
+    theirs, forms = kenlm.Model("m.arpa"), Counter(map(model.vocabulary.tidy, set(" ".join(lines).split())))
+    for line in lines:  # a word's forms share its probability
+        shares = sum(math.log(forms[word]) for word in model.vocabulary.tidy(line).split())
+        assert theirs.score(line) * math.log(10) == pytest.approx(model.score(line) - shares, abs=1e-3)
     unigrams = Path("m.arpa").read_text(encoding="utf-8").split("\n\n")[1].split("\n")[1:]
     expected = [*set(" ".join(lines).split()), "<s>", "</s>", "<unk>"]
     assert sorted(row.split("\t")[1] for row in unigrams) == sorted(expected)
@@ -120,3 +126,15 @@ def test_names_that_promise_other_formats():
     model = fit(Corpus.from_text("a b"), "ngram", steps=1)
     with pytest.raises(InputError, match="cannot write the format"):
         model.save("m.klm")
+
+
+@pytest.mark.parametrize("name", ["x.bin", "x.lm", "x.BINARY"])
+def test_a_name_that_decoders_take_for_kenlms_is_refused(name):
+    with pytest.raises(InputError, match=r"use \.safetensors"):
+        fit(Corpus.from_text("a b"), "ngram").save(name)
+    assert not Path(name).exists()
+
+
+def test_options_that_arpa_cannot_keep_give_a_warning():
+    with pytest.warns(UserWarning, match="cannot keep lowercase"):
+        fit(Corpus.from_text("A b", lowercase=True), "ngram").save("m.arpa")

@@ -311,3 +311,51 @@ def test_what_would_not_stream_is_refused_with_its_limit(gap, what):
     Path("t").write_text(f"abc{gap}" * (2**22 + 1))
     with pytest.raises(InputError, match=f"{what} .*limit of 16,777,216 bytes"):
         model.evaluate_files("t")
+
+
+def test_the_end_mark_ends_a_line_unless_it_is_a_word():
+    model = model_of("default")
+    state, _ = model.advance(model.start(), "a")
+    assert model.advance(state, "</s>") == model.advance(state, "\n")
+    with pytest.raises(InputError, match=r"start\(\)"):
+        model.advance(state, "<s>")
+    marked = fit(Corpus.from_text("a </s>"))
+    assert advanced(marked, ["a", "</s>", "\n"]) == pytest.approx(marked.score("a </s>"))
+
+
+def test_a_plain_tuple_is_not_a_state():
+    model = model_of("default")
+    with pytest.raises(InputError, match="must come from start or advance"):
+        model.advance(tuple(model.start()), "a")
+
+
+def test_the_name_of_a_file_is_not_scored_as_text():
+    Path("valid.txt").write_text("a b")
+    with pytest.raises(InputError, match=r"evaluate_files.*add a line end"):
+        model_of("default").evaluate("valid.txt")
+    assert model_of("default").evaluate("valid.txt\n").unknown == 1
+
+
+def test_a_module_is_compared_again_only_after_it_was_touched(monkeypatch):
+    model, compared, equal = fit(Corpus.from_text(TEXT), steps=1), [], np.array_equal
+    module = model.module
+    monkeypatch.setattr(np, "array_equal", lambda *both: compared.append(1) or equal(*both))
+    before = [model.advance(model.start(), "a")[1] for _ in range(5)]
+    assert len(compared) == 1
+    module.bias.data[model.vocabulary.ids["a"]] += 1
+    assert all(model.advance(model.start(), "a")[1] > before[0] + 0.1 for _ in range(5))
+    assert len(compared) == 2
+
+
+@pytest.mark.parametrize("kind", [GD, partial(torch.optim.Adam, fused=True), torch.optim.SGD])
+def test_scores_follow_every_step_of_an_optimizer(kind):
+    corpus = Corpus.from_text(TEXT).with_unknown()
+    model = fit(corpus, steps=1)
+    optimizer, expected = kind(model.module.parameters(), 0.1), copy.deepcopy(model.module)
+    model.module.weight.grad = torch.linspace(-1, 1, len(model.module.weight))
+    for _ in range(5):
+        model.score(TEXT)
+        optimizer.step()
+        score = model.score(TEXT)
+        expected.load_state_dict(model.module.state_dict())
+        assert score == pytest.approx(-len(corpus) * expected.loss(corpus).item())

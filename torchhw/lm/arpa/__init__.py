@@ -30,7 +30,7 @@ def names_arpa(path: PathLike) -> bool:
     name = Path(path).name.lower()
     if name.endswith((".arpa", ".arpa.gz")):
         return True
-    if name.endswith((".klm", ".gz", ".bz2", ".xz", ".zst", ".zip")):
+    if name.endswith((".bin", ".binary", ".klm", ".lm", ".gz", ".bz2", ".xz", ".zst", ".zip")):
         raise InputError(f"cannot write the format of {path}; use .safetensors, .arpa or .arpa.gz")
     return False
 

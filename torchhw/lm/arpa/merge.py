@@ -8,8 +8,8 @@ import numpy as np
 from torchhw.lm.arpa.back_off import NGrams, NGramTable, ngram_blocks, tree_of, weights_of
 from torchhw.lm.scoring.mixture import Mixture
 from torchhw.lm.sparse.search import Links, link
-from torchhw.lm.sparse.trie import ROOT, Trie
-from torchhw.lm.sparse.weights import SparseWeights, score_ids
+from torchhw.lm.sparse.trie import Trie
+from torchhw.lm.sparse.weights import SparseWeights
 from torchhw.lm.text.vocabulary import BOUNDARY_ID
 
 _ROUNDING = 1e-7  # of a sum of probabilities
@@ -48,19 +48,12 @@ def merged(mixture: Mixture) -> SparseWeights:
 
 def _mixed_scores(mixture: Mixture, words: np.ndarray) -> np.ndarray:
     """Return the log probability of each row's last word, given only the rest of the row."""
-    order, opens_line, mixed = words.shape[1], words[:, 0] == BOUNDARY_ID, np.full(len(words), -np.inf)
-    for part in mixture.parts:
-        sparse, own = part.model.sparse, part.ids[words]
-        assert sparse
-        if order == 1:
-            scores = sparse.weights[own[:, 0]] - np.log(np.float64(sparse.normalisers[ROOT]))
-        else:
-            shortened = sparse._replace(context=min(sparse.context, order - 1))
-            scores = score_ids(shortened, own.ravel())[order - 1 :: order]
-            # Before a line's start the whole context is known: it is all boundaries.
-            scores[opens_line] = score_ids(sparse, own[opens_line].ravel())[order - 1 :: order]
-        mixed = np.logaddexp(mixed, scores + part.log_factors[words[:, -1]])
-    return mixed
+    scores, order = mixture.score_fragments(words), words.shape[1]
+    if order > 1 and (opens_line := words[:, 0] == BOUNDARY_ID).any():
+        # Before a line's start the whole context is known: it is all boundaries.
+        whole, _ = mixture.score_events(words[opens_line].ravel(), (), np.zeros(1, np.int64), 0)
+        scores[opens_line] = whole[order - 1 :: order]
+    return scores
 
 
 def _all_ngrams(trie: Trie, links: Links) -> Iterator[tuple[np.ndarray, np.ndarray]]:

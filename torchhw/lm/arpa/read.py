@@ -1,4 +1,4 @@
-r"""Reading an ARPA file as a sparse model, whose scores of known words are those that the file states.
+r"""Reading an ARPA file as a sparse model, whose scores are those that KenLM gives.
 
     \data\
     ngram 1=3              how many n-grams there are of each order
@@ -17,8 +17,7 @@ The file is read once. Its blocks are parsed on threads, and back_off.py then bu
 import math
 import re
 import reprlib
-import unicodedata
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
@@ -28,7 +27,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchhw.errors import InputError
-from torchhw.lm.arpa import END, NEVER, START
+from torchhw.lm.arpa import END, START
 from torchhw.lm.arpa.back_off import NGrams, NGramTable, RepeatedNGramError, sparse_of
 from torchhw.lm.features import MAX_CONTEXT
 from torchhw.lm.scoring.trained import Trained
@@ -76,12 +75,12 @@ class _DamageError(Exception):
     """Its arguments are a line and what is wrong there."""
 
 
-def read_arpa(path: PathLike) -> tuple[Trained, bool]:
-    """Return the model, and whether its <unk> is in no n-gram but its own, as when its text had none."""
+def read_arpa(path: PathLike) -> tuple[Trained, bool, float]:
+    """Return the model, whether its <unk> is in no n-gram but its own, and the log probability of <s>."""
     try:
         with open_bytes(Path(path).absolute()) as file:
             text = TextBlocks(file, str(path), keep_nuls=True, remedy="convert it to UTF-8")
-            vocabulary, table, lines = _read_sections(text)
+            words, table, lines = _read_sections(text)
         try:
             sparse = sparse_of(table)
         except RepeatedNGramError as error:
@@ -90,8 +89,8 @@ def read_arpa(path: PathLike) -> tuple[Trained, bool]:
             raise _DamageError(line, f"this {order}-gram is listed twice") from None
     except _DamageError as error:
         raise InputError("{}, line {}: {}".format(path, *error.args)) from None
-    added_unknown = vocabulary.unknown not in sparse.trie.outcomes[len(vocabulary) :]
-    return Trained(vocabulary, sparse, "ngram", from_arpa=True), added_unknown
+    added_unknown = words.vocabulary.unknown not in sparse.trie.outcomes[len(words.vocabulary) :]
+    return Trained(words.vocabulary, sparse, "ngram", from_arpa=True), added_unknown, words.start_score
 
 
 def _pieces(text: TextBlocks) -> Iterator[_Piece]:
@@ -118,37 +117,42 @@ def _next_heading(block: bytes, position: int) -> int:
     return len(block)
 
 
-def _read_sections(text: TextBlocks) -> tuple[Vocabulary, NGramTable, dict[int, list[np.ndarray]]]:
+def _read_sections(text: TextBlocks) -> tuple["_Words", NGramTable, dict[int, list[np.ndarray]]]:
     """Return the file's words and n-grams, and by order the lines on which those stand."""
     sections = groupby(_pieces(text), key=lambda piece: piece.heading)
-
-    def section(expected: str) -> tuple[int, Iterator[_Piece]]:
-        (line, heading), pieces = next(sections)
-        if heading != expected.encode():
-            found = f"this is {reprlib.repr(decoded(heading))}" if heading else "the file is cut off"
-            raise _DamageError(line, f"{found}, where {expected} should come")
-        return line, pieces
-
     counts = _counts_in(_data_section(sections))
-    line, pieces = section("\\1-grams:")
-    words = _Words(list(pieces), line)
-    _require_count(words.listed, counts, 1, line)
-    table, lines = NGramTable.with_room([len(words.vocabulary), *counts[1:]]), defaultdict(list)
-    table.add(words.unigrams)
-    if len(counts) == 1:  # no context is longer than the empty one
-        table.log_back_offs.fill(0)
-    for order in range(2, len(counts) + 1):
-        (line, pieces), listed = section(f"\\{order}-grams:"), 0
-        for block in in_order_on_threads(partial(words.ngrams_in, order=order), pieces):
-            listed += block.listed
-            if listed <= counts[order - 1]:
-                table.add(block.ngrams)
+    (line, heading), pieces = next(sections)
+    blocks, lines = deque[NGrams](), defaultdict(list)
+    for order, count in enumerate(counts, 1):
+        if not count and order > 1 and heading != b"\\%d-grams:" % order:
+            continue
+        _require_heading(heading, f"\\{order}-grams:", line)
+        if order == 1:
+            words = _Words(list(pieces), line, count)
+            blocks.append(words.unigrams)
+        else:
+            listed = 0
+            for block in in_order_on_threads(partial(words.ngrams_in, order=order), pieces):
+                blocks.append(block.ngrams)
                 lines[order].append(block.lines)
-        _require_count(listed, counts, order, line)
-    line, pieces = section("\\end\\")
+                listed += block.listed
+            _require_count(listed, count, order, line)
+        (line, heading), pieces = next(sections)
+    _require_heading(heading, "\\end\\", line)
     if any(piece.text.strip() for piece in pieces) or next(sections)[0][1]:
         raise _DamageError(line, "there is more text after this \\end\\")
-    return words.vocabulary, table, lines
+    table = NGramTable.with_room([len(words.vocabulary), *counts[1:]])  # now that the counts have proved true
+    while blocks:
+        table.add(blocks.popleft())
+    if len(counts) == 1:  # no context is longer than the empty one
+        table.log_back_offs.fill(0)
+    return words, table, lines
+
+
+def _require_heading(heading: bytes, expected: str, line: int) -> None:
+    if heading != expected.encode():
+        found = f"this is {reprlib.repr(decoded(heading))}" if heading else "the file is cut off"
+        raise _DamageError(line, f"{found}, where {expected} should come")
 
 
 def _data_section(sections: Iterator[tuple[tuple[int, bytes], Iterator[_Piece]]]) -> list[_Piece]:
@@ -178,11 +182,11 @@ def _counts_in(pieces: list[_Piece]) -> list[int]:
     return counts
 
 
-def _require_count(listed: int, counts: list[int], order: int, line: int) -> None:
-    if listed != counts[order - 1]:
+def _require_count(listed: int, count: int, order: int, line: int) -> None:
+    if listed != count:
         raise _DamageError(
             line,
-            f"the header promises {counts[order - 1]:,} {order}-grams, and this section has {listed:,}; "
+            f"the header promises {count:,} {order}-grams, and this section has {listed:,}; "
             "the file is cut off or damaged",
         )
 
@@ -190,16 +194,17 @@ def _require_count(listed: int, counts: list[int], order: int, line: int) -> Non
 class _Words:
     """The words of the 1-grams, which every later n-gram must use."""
 
-    def __init__(self, pieces: list[_Piece], heading_line: int) -> None:
+    def __init__(self, pieces: list[_Piece], heading_line: int, count: int) -> None:
         piece = pieces[0]._replace(text=b"".join(each.text for each in pieces))
         words = list(map(decoded, _SECOND_FIELD.findall(piece.text)))
         self.table = table_of([BOUNDARY, *words])  # so a word's number in the file is its row plus 1
-        (numbers, probabilities, back_offs), lines, self.listed = _parse(piece, 1, self.table)
+        (numbers, probabilities, back_offs), lines, listed = _parse(piece, 1, self.table)
+        _require_count(listed, count, 1, heading_line)
         if len(repeats := np.flatnonzero(numbers[:, 0] != np.arange(1, len(words) + 1))):
             raise _DamageError(lines[numbers[repeats[0], 0] - 1], "this 1-gram is listed twice")
         for mark in (START, END):
             if mark not in words:
-                raise _DamageError(heading_line, f"the 1-grams lack {mark}; the file is cut off or damaged")
+                raise _DamageError(heading_line, f"the 1-grams lack {mark}, which a model of lines needs")
 
         start, end = words.index(START), words.index(END)
         if UNKNOWN not in words and "<UNK>" in words:  # KenLM takes either
@@ -211,8 +216,8 @@ class _Words:
         likeliest_first = np.argsort(-probabilities, kind="stable")
         rows = np.append(end, likeliest_first[~np.isin(likeliest_first, (start, end))])
         back_offs[end] = back_offs[start]  # the boundary is both
-        self.vocabulary = _composed([words[row] for row in rows[1:].tolist()])
-        self.ids = np.full(len(words) + 1, _START_ID, np.int32)
+        self.vocabulary = Vocabulary((BOUNDARY, *(words[row] for row in rows[1:].tolist())), exact=True)
+        self.ids, self.start_score = np.full(len(words) + 1, _START_ID, np.int32), float(probabilities[start])
         self.ids[rows + 1] = every_id = np.arange(len(rows), dtype=np.int32)
         self.unigrams = NGrams(every_id[:, None], probabilities[rows], back_offs[rows])
 
@@ -221,19 +226,6 @@ class _Words:
         ngrams, lines, listed = _parse(piece, order, self.table)
         count = _within_lines(ngrams, lines, self.ids)
         return _Parsed(NGrams(*(each[:count] for each in ngrams)), lines[:count], listed)
-
-
-def _composed(words: list[str]) -> Vocabulary:
-    """Compose each word's accents, as is done to the text that is scored, unless the file has both forms."""
-    tokens, taken, written_forms = [BOUNDARY], set(words), {}
-    for word in words:
-        if (token := unicodedata.normalize("NFC", word)) in taken:
-            token = word
-        else:
-            taken.add(token)
-            written_forms[token] = [word]
-        tokens.append(token)
-    return Vocabulary(tuple(tokens), written_forms=written_forms)
 
 
 def _parse(piece: _Piece, order: int, table: TokenTable) -> _Parsed:
@@ -268,11 +260,11 @@ def _parse_lines(
             start, position = _next_field(text, position)
             back_off = _number(text, start, position) if start < position else 0.0
             start, position = _next_field(text, position)
-            if start < position or not back_off < -NEVER:
+            if start < position or not back_off < np.inf:
                 return row, _BAD_REST
             # The weights are differences of logarithms, so none may be infinite.
             ngrams.log_probabilities[row] = max(min(probability, 0.0), _NO_UNKNOWN) * math.log(10)
-            ngrams.log_back_offs[row] = max(back_off, _NO_UNKNOWN) * math.log(10)
+            ngrams.log_back_offs[row] = min(max(back_off, _NO_UNKNOWN), -_NO_UNKNOWN) * math.log(10)
             row += 1
         position, line = position + 1, line + 1
     return row, _NO_FAULT

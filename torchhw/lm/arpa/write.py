@@ -6,11 +6,12 @@ ARPA differs from our models in three ways:
 2. Its readers give every unknown word the whole probability of <unk>. So we lower that from the probability
    of all unknown words to that of one.
 3. Its readers compare words byte by byte. So an n-gram is written once for each Unicode form in which the
-   text wrote its words.
+   text wrote its words. A word's forms share its probability equally.
 """
 
 import gzip
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, pairwise
@@ -28,7 +29,7 @@ from torchhw.lm.scoring.mixture import Mixture
 from torchhw.lm.sparse.search import Links, link
 from torchhw.lm.sparse.trie import PAIR_LEVEL, ROOT, Trie
 from torchhw.lm.sparse.weights import SparseWeights
-from torchhw.lm.text.vocabulary import BOUNDARY_ID, Vocabulary
+from torchhw.lm.text.vocabulary import BOUNDARY_ID, TIDYING, Vocabulary
 from torchhw.storage.files import PathLike, replacing
 
 _RESERVED = {
@@ -63,7 +64,7 @@ def require_arpa_tokens(vocabulary: Vocabulary) -> None:
             )
         if _UNWRITABLE.search(token):
             raise InputError(f"ARPA cannot hold the token {token!r}; spell it differently in the text")
-        if token.split() != [token]:
+        if token.encode().split() != [token.encode()]:
             raise InputError(f"ARPA separates tokens by spaces, so it cannot hold the token {token!r}")
 
 
@@ -79,6 +80,9 @@ def write_arpa(path: PathLike, mixture: Mixture, added_unknown: bool) -> None:
     """Write a model of nested features. `added_unknown` says that its text had no literal <unk>."""
     _require_arpa_mixture(mixture)
     vocabulary, only = mixture.vocabulary, mixture.only
+    if options := " and ".join(name for name in TIDYING if getattr(vocabulary, name)):
+        message = f"an ARPA file cannot keep {options}: prepare the text that it scores in the same way"
+        warnings.warn(message, stacklevel=3)
     sparse = only.sparse if only and only.sparse else merged(mixture)
     trie, links = sparse.trie, link(sparse.trie)
     grams, words = _grams(sparse, links), _Words.of(vocabulary)
@@ -87,6 +91,8 @@ def write_arpa(path: PathLike, mixture: Mixture, added_unknown: bool) -> None:
     stands_for_many = added_unknown or unknown not in trie.outcomes[trie.vocab_size :]
     if unknown is not None and stands_for_many and not (only and only.from_arpa):
         _price_as_one_word(grams.probabilities, trie, unknown)
+    if not words.has_one_form_each:
+        grams.probabilities[:] -= np.log10(np.diff(words.starts)).take(trie.outcomes)
     levels = [
         nodes for nodes in trie.levels() if not grams.is_padding[links.nodes[trie.entries(nodes)]].all()
     ]

@@ -38,7 +38,7 @@ _UNKNOWN_START = -5.0
 def fit_recall(
     corpus: Corpus, length: int, fit_first: Callable[[Corpus], SparseWeights], callback: Callback
 ) -> Recall:
-    """Fit recall for a corpus whose vocabulary has <unk>. `fit_first` trains a sparse model on part of it."""
+    """Fit recall's weights. `fit_first` trains a sparse model on part of the corpus."""
     prior = np.zeros(WEIGHTS, np.float32)
     prior[BY_DISTANCE + UNKNOWN_RARITY * BUCKETS :][:BUCKETS] = _UNKNOWN_START
     weights = prior.copy()
@@ -51,9 +51,8 @@ def fit_recall(
 
 
 def _recall_for(corpus: Corpus, events: int, length: int, weights: np.ndarray) -> Recall:
-    counts, unknown = np.bincount(corpus.ids, minlength=len(corpus.vocabulary)), corpus.vocabulary.unknown
-    assert unknown is not None
-    return Recall(length, weights, rarities_of(counts, events), unknown)
+    counts = np.bincount(corpus.ids, minlength=len(corpus.vocabulary))
+    return Recall(length, weights, rarities_of(counts, events), corpus.vocabulary.unknown or 0)
 
 
 def held_out_lines(corpus: Corpus) -> np.ndarray:
@@ -65,6 +64,8 @@ def held_out_lines(corpus: Corpus) -> np.ndarray:
 
 
 def _without_unused_tokens(corpus: Corpus) -> Corpus:
+    if corpus.vocabulary.unknown is None:  # a tokenizer has no new words
+        return corpus
     counts = np.bincount(corpus.ids, minlength=len(corpus.vocabulary)).tolist()
     tokens = tuple(
         token for token, count in zip(corpus.vocabulary.tokens, counts) if count or token == UNKNOWN

@@ -48,7 +48,7 @@ class Recall(NamedTuple):
     length: int  # N
     weights: np.ndarray  # float32
     rarities: np.ndarray  # uint8, by token
-    unknown: int  # the id of <unk>
+    unknown: int  # the id of <unk>; 0 for a tokenizer's ids, none of which is unknown
 
 
 class Window(NamedTuple):

@@ -135,12 +135,13 @@ def score_text(
     words: TokenTable,
     split_mode: int,
     unknown: int,
+    spells: int,
     end: int,
     text: np.ndarray,
 ) -> float:
     """The log probability of a text's non-blank lines or, if it has none, of one empty line.
 
-    The end of the last line counts only if `end` is true.
+    The end of the last line counts only if `end` is true, and an unknown word's spelling only if `spells` is.
     """
     queue = _queue_at(stack_words(_QUEUE_WORDS))
     queue.ids[:MAX_CONTEXT] = BOUNDARY_ID
@@ -150,7 +151,7 @@ def score_text(
         start, position = next_token(text, position, split_mode, line_has_tokens)
         token = BOUNDARY_ID if ends_line(byte_at(text, start)) else id_of(words, text, start, position)
         queue.spellings[count] = np.int64(text.ctypes.data) + start
-        queue.lengths[count] = position - start if token == ABSENT else 0
+        queue.lengths[count] = position - start if token == ABSENT and spells else 0
         token = unknown if token == ABSENT else token
         is_blank, is_last = is_blank and token == BOUNDARY_ID, position == len(text)
         if token != BOUNDARY_ID or line_has_tokens or (is_blank and is_last):
@@ -180,3 +181,13 @@ def score_last(parts: np.ndarray, size: int, length: int, packed: np.ndarray) ->
     queue.spellings[0], queue.lengths[0] = address + 4 * length, len(packed) - 4 * length
     _mix(parts, queue, 1)
     return queue.scores[0]  # type: ignore[no-any-return]
+
+
+@helper
+def add_shares(own: np.ndarray, ids: np.ndarray, factors: np.ndarray, rows: int, mixed: np.ndarray) -> int:
+    """Add a part's distributions to a mixture's: `mixed[:, :len(ids)] += own[:, ids] * factors`."""
+    for row in range(rows):
+        own_row, mixed_row = own[row * (len(own) // rows) :], mixed[row * (len(mixed) // rows) :]
+        for token in range(np.uint64(len(ids))):
+            mixed_row[token] += own_row[ids[token]] * factors[token]
+    return 0

@@ -20,10 +20,10 @@ import numpy as np
 from torchhw.lm.scoring.spelling import TEXT_KERNELS
 from torchhw.lm.scoring.trained import Trained
 from torchhw.lm.text.vocabulary import Vocabulary
-from torchhw.runtime.native import Native, addresses_of
+from torchhw.runtime.native import Index, Native, addresses_of
 
 MAX_PARTS = 32
-_add_part = Native(TEXT_KERNELS, "add_part")
+_add_part, _add_shares = Native(TEXT_KERNELS, "add_part"), Native(TEXT_KERNELS, "add_shares")
 _score_text, _score_last = Native(TEXT_KERNELS, "score_text"), Native(TEXT_KERNELS, "score_last")
 _BOUND_KERNELS = ("score_text", "score_last", "pack")
 ScoreBytes = Callable[[bytes, int], float]
@@ -77,6 +77,15 @@ class Mixture:
     def of_one(cls, model: Trained) -> "Mixture":
         return cls(model.vocabulary, [Part.whole(model)])
 
+    def snapshot(self, vocabulary: Vocabulary) -> "Mixture":
+        """A copy that further training does not change. `vocabulary` is this one, perhaps spelt otherwise."""
+        return Mixture.of_one(self.only.snapshot(vocabulary)) if self.only else self
+
+    @property
+    def spells(self) -> bool:
+        """Whether an unknown word pays for its spelling. As in KenLM, it does not under an ARPA file."""
+        return not (self.only and self.only.from_arpa)
+
     def __getstate__(self) -> dict[str, object]:
         """Leave out the functions that hold memory addresses, which a copy or a pickle must bind again."""
         return {name: x for name, x in vars(self).items() if name not in _BOUND_KERNELS}
@@ -102,7 +111,9 @@ class Mixture:
         for part in self.parts:
             model, own_ids = part.model, self._own_ids(part, open_ids)
             scores, recalled = model.scorer.score_events(own_ids, document_starts, first)
-            spellings = model.speller.log_probabilities(new_tokens)[words] if len(words) else 0.0
+            spellings = (
+                model.speller.log_probabilities(new_tokens)[words] if len(words) and self.spells else 0.0
+            )
             as_spelt.append(scores[unknown] + part.log_factors[-1] + spellings)
             as_ids.append(scores if self.only else scores + part.log_factors.take(outcomes))
             if recalled is not None and part.weight:
@@ -113,34 +124,33 @@ class Mixture:
         scores[unknown] = reduce(np.logaddexp, as_spelt)
         return scores, unspelt
 
-    def probabilities(self, recent: np.ndarray, new_tokens: int) -> np.ndarray:
-        """Return the next token's distribution after each row of open ids.
+    def distributions(self, recent: np.ndarray, new_tokens: int, dtype: type) -> np.ndarray:
+        """Return the next token's log probabilities after each row of open ids.
 
         There is a column for each token, and then one for each of the `new_tokens` that may be recalled.
         """
-        size = len(self.vocabulary)
         if self.only:
-            return self.only.probabilities(recent, new_tokens)
-        mixed = np.zeros((len(recent), size + new_tokens))
+            return self.only.scorer.distributions(recent, new_tokens, dtype)
+        mixed: np.ndarray = np.zeros((len(recent), len(self.vocabulary) + new_tokens), dtype)
         for part in self.parts:
             lacked = self._lacked(part, new_tokens)
-            own = part.model.probabilities(self._own_ids(part, recent), len(lacked))
-            translated = own.take(part.ids, axis=1)
-            translated *= part.factors
-            mixed[:, :size] += translated
+            own = part.model.scorer.distributions(self._own_ids(part, recent), len(lacked), dtype)
+            np.exp(own, out=own)
+            _add_shares(own.ravel(), part.ids.view(Index), part.factors, len(recent), mixed.ravel())
             mixed[:, lacked] += part.weight * own[:, len(part.model.vocabulary) :]
-        return mixed
-
-    def logits(self, recent: np.ndarray, new_tokens: int) -> np.ndarray:
-        """Return the logarithms of `probabilities`, up to a constant for each row."""
-        if self.only:
-            return self.only.scorer.logits(recent, new_tokens)
         with np.errstate(divide="ignore"):
-            return np.asarray(np.log(self.probabilities(recent, new_tokens)))
+            return np.asarray(np.log(mixed, out=mixed))
+
+    def score_fragments(self, words: np.ndarray) -> np.ndarray:
+        """Score each row's last id, when nothing is known of what came before the row."""
+        each = (
+            x.model.scorer.score_fragments(x.ids[words]) + x.log_factors[words[:, -1]] for x in self.parts
+        )
+        return np.asarray(reduce(np.logaddexp, each))
 
     def _lacked(self, part: Part, new_tokens: int) -> np.ndarray:
         """List the open ids that a part does not know, but can recall."""
-        if part.model.recall is None:
+        if part.model.recall is None or self.vocabulary.unknown is None:
             return np.zeros(0, np.int64)
         is_lacked = np.append(part.ids == part.model.recall.unknown, np.ones(new_tokens, bool))
         is_lacked[self.vocabulary.unknown] = False
@@ -152,23 +162,30 @@ class Mixture:
         if self.only and (self.recall or not new_tokens):
             return open_ids
         own_vocabulary, lacked = part.model.vocabulary, self._lacked(part, new_tokens)
+        if not new_tokens and not len(lacked):
+            return part.ids.take(open_ids)
         table = np.append(part.ids, np.full(new_tokens, own_vocabulary.unknown or 0, np.int32))
         table[lacked] = len(own_vocabulary) + np.arange(len(lacked))
         return table.take(open_ids)
 
     def _bound_parts(self) -> np.ndarray | None:
         """Return the parts for the kernels that score a short text in one call, if those can take them."""
-        if self.recall or self.vocabulary.unknown is None or not all(x.model.sparse for x in self.parts):
+        if self.recall or not all(x.model.sparse for x in self.parts):
             return None
         arrays = [(x.model.sparse, x.model.speller, x.ids, x.log_factors) for x in self.parts]
         return addresses_of([_add_part.bind(*each, self.only is None) for each in arrays])
 
+    def text_scorers(self, split_mode: int) -> tuple[ScoreBytes, ...]:
+        """Two functions that split and score tidied text: without its last line's end, and with it."""
+        vocabulary = self.vocabulary
+        if vocabulary.unknown is None or (parts := self._bound_parts()) is None:
+            return ()
+        splitting = (vocabulary._table, split_mode, vocabulary.unknown, self.spells)
+        return tuple(_score_text.bind(parts, *splitting, end) for end in (False, True))
+
     @cached_property
     def score_text(self) -> tuple[ScoreBytes, ...]:
-        """Two functions that split and score tidied text: without its last line's end, and with it."""
-        vocabulary, parts = self.vocabulary, self._bound_parts()
-        splitting = (vocabulary._table, vocabulary._split_mode, vocabulary.unknown)
-        return tuple(_score_text.bind(parts, *splitting, end) for end in (False, True) if parts is not None)
+        return self.text_scorers(self.vocabulary._split_mode)
 
     @cached_property
     def score_last(self) -> ScoreBytes | None:

@@ -18,7 +18,7 @@ class TokenScore(NamedTuple):
     """One event of `LanguageModel.token_scores`.
 
     Attributes:
-        token: The token, as the model splits the text. "\\n" is the end of a line.
+        token: The token, as the model splits the text, or a tokenizer's id. "\\n" is the end of a line.
         log_probability: Its natural log probability. Its surprisal in bits is that over `-log(2)`.
         unknown: Whether it was scored as the unknown word.
 
@@ -29,7 +29,7 @@ class TokenScore(NamedTuple):
         ('z', True)
     """
 
-    token: str
+    token: str | int
     log_probability: float
     unknown: bool
 
@@ -42,7 +42,8 @@ class Evaluation(NamedTuple):
         unknown: How many of them were scored as the unknown word.
         loss: `-mean(log p)` over the events, in natural logarithms. An unknown word pays for its spelling.
         perplexity: `exp(loss)`.
-        perplexity_known: The same without the unknown words.
+        perplexity_known: The same without the unknown words. Compare models by this one: each prices an
+            unknown word in its own way.
         line_numbers: The number of each non-blank line, from 1. A record of JSON Lines is one line.
         line_events: How many events each of those lines has.
         line_log_probabilities: Each line's log probability, its end included.
@@ -85,17 +86,14 @@ class Evaluation(NamedTuple):
 
     def __repr__(self) -> str:
         return (
-            f"<Evaluation of {self.events:,} events, {self.unknown:,} unknown: loss {self.loss:.4f}, "
-            f"perplexity {perplexities_of(self)}, {self.bits_per_byte:.4f} bits per byte>"
+            f"<Evaluation of {self.events:,} events: perplexity {shown(self.perplexity_known)} on known "
+            f"words, and {shown(self.perplexity)} with the {self.unknown:,} unknown; "
+            f"{self.bits_per_byte:.4f} bits per byte>"
         )
 
 
-def perplexities_of(scores: Evaluation) -> str:
-    whole, known = (
-        f"{x:.2f}" if x < _LARGEST_IN_FULL else f"{x:.2e}"
-        for x in (scores.perplexity, scores.perplexity_known)
-    )
-    return f"{whole} ({known} on known words)"
+def shown(perplexity: float) -> str:
+    return f"{perplexity:.2f}" if perplexity < _LARGEST_IN_FULL else f"{perplexity:.2e}"
 
 
 class Sums(NamedTuple):
@@ -190,8 +188,11 @@ class ScoredText:
         corpus, size = self.corpus, len(self.corpus.vocabulary)
         known, new = corpus.vocabulary.tokens, corpus.new_tokens
         tokens = [known[i] if i < size else new[i - size] for i in corpus.open_ids.tolist()]
-        is_unknown = corpus.ids == corpus.vocabulary.unknown
-        return list(map(TokenScore, tokens, self.log_probabilities.tolist(), is_unknown.tolist()))
+        given, is_unknown = (
+            map(corpus.vocabulary._as_given, tokens),
+            self.corpus.ids == (corpus.vocabulary.unknown or -1),
+        )
+        return list(map(TokenScore, given, self.log_probabilities.tolist(), is_unknown.tolist()))
 
     @cached_property
     def _unknown_events(self) -> np.ndarray:

@@ -32,7 +32,7 @@ class Sampler:
             growing = np.arange(first, min(first + at_once, count))
             recent = np.tile(start, (len(growing), 1))
             for _ in range(max_tokens):
-                drawn = self._draw(model.logits(recent, len(new_tokens)))
+                drawn = self._draw(model.distributions(recent, len(new_tokens), np.float32))
                 goes_on = drawn != BOUNDARY_ID
                 recent, growing = np.column_stack([recent, drawn])[goes_on, -memory:], growing[goes_on]
                 if not len(growing):

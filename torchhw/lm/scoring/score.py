@@ -9,6 +9,7 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -27,11 +28,13 @@ from torchhw.lm.text.corpus import (
 from torchhw.lm.text.files import Passage, passage_of
 from torchhw.lm.text.tokenize import encoded
 from torchhw.lm.text.vocabulary import BOUNDARY, BOUNDARY_ID, no_unknown_word
+from torchhw.runtime.threads import over_ranges
 from torchhw.storage.reading import unify_line_ends
 
 # The last tokens of a document: a known one as its id and, under recall, an unknown one as its text.
 Recent = tuple[int | str, ...]
 
+_NUMBERS_AT_ONCE = 2**18  # of distributions, so that they stay in the cache while they are mixed
 _ONE_DOCUMENT = np.zeros(1, np.int64)
 
 
@@ -129,6 +132,45 @@ def require_own_state(model: Mixture, state: Recent) -> None:
         raise InputError("the state is not this model's; begin with its start()")
 
 
+def advanced(model: Mixture, state: Recent, tokens: Iterable[str]) -> tuple[State, float]:
+    """Return the state after some tokens, and their log probability."""
+    total = 0.0
+    for token in tokens:
+        total += score_token(model, state, token)
+        state = state_after(model, state, [token])
+    return State(state), total
+
+
+def next_log_probabilities(model: Mixture, ids: Any) -> np.ndarray:
+    """A distribution after each row of the caller's ids, with the caller's columns."""
+    vocabulary = model.vocabulary
+    if isinstance(ids, State) or (isinstance(ids, Sequence) and any(isinstance(x, State) for x in ids)):
+        raise InputError("a state is not a row of ids; next_probabilities takes a state")
+    if isinstance(ids, (list, tuple)) and len({np.shape(row) for row in ids}) > 1:
+        raise InputError("the rows of ids must have one length; pad them on the left with the end id")
+    if (given := vocabulary._checked_ids(ids)).ndim != 2:
+        raise InputError(f"ids must have the shape (batch, time); got {given.shape}")
+    logs = np.empty((len(given), len(vocabulary)), np.float32)
+    # Recall would count padding among the document's words, so rows go in groups with one length of that.
+    padding = np.logical_and.accumulate(given == BOUNDARY_ID, axis=1).sum(1) * (model.recall > 0)
+    firsts = np.maximum(padding, given.shape[1] - model.memory)
+    at_once = max(1, _NUMBERS_AT_ONCE // len(vocabulary))
+
+    def fill(start: int, stop: int) -> None:
+        while start < stop:
+            first, count = (
+                firsts[start],
+                len([*takewhile(firsts[start].__eq__, firsts[start:stop][:at_once])]),
+            )
+            rows = slice(start, start := start + count)
+            logs[rows] = model.distributions(given[rows, first:], 0, np.float32)
+
+    over_ranges(fill, len(given), at_once)
+    if end := vocabulary.end:
+        logs[:, [BOUNDARY_ID, end]] = logs[:, [end, BOUNDARY_ID]]
+    return logs
+
+
 def tokens_of(model: Mixture, text: Any, state: Recent = ()) -> list[str]:
     """Split what follows a state into tokens. It may be text, an id, or a list of tokens.
 
@@ -154,12 +196,12 @@ def tokens_of(model: Mixture, text: Any, state: Recent = ()) -> list[str]:
 
 def state_after(model: Mixture, state: Recent, tokens: Sequence[str]) -> State:
     vocabulary = model.vocabulary
+    if vocabulary.unknown is None and (new := [token for token in tokens if token not in vocabulary.ids]):
+        raise no_unknown_word(new[0])
     if model.recall:
         return State((*state, *(vocabulary.ids.get(token, token) for token in tokens))[-model.memory :])
     for token in tokens:
-        known = vocabulary.ids.get(token, vocabulary.unknown)
-        if known is None:
-            raise no_unknown_word(token)
+        known = vocabulary.ids.get(token, vocabulary.unknown or 0)
         state = first_state(model) if known == BOUNDARY_ID else (*state[1:], known)
     return State(state)
 
@@ -171,8 +213,8 @@ def score_token(model: Mixture, state: Recent, token: str) -> float:
         raise no_unknown_word(token)
     if score_last := model.score_last:
         with suppress(struct.error):  # this and NaN mean a foreign state, which is refused below
-            last, spelling = (vocabulary.unknown, encoded(token)) if known is None else (known, b"")
-            packed = model.pack(*state, last) + spelling
+            packed = model.pack(*state, vocabulary.unknown if known is None else known)
+            packed += encoded(token) if known is None and model.spells else b""
             if not math.isnan(score := score_last(packed, len(packed))):
                 return score
     require_own_state(model, state)

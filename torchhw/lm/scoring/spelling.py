@@ -72,8 +72,9 @@ def fit_spelling(vocabulary: Vocabulary) -> Spelling:
     That is proportional to p exp(θ), with θ = log(1 + (n - D) / (D k p)). The normaliser is N / (D k) times
     that of the shorter context.
     """
-    words = vocabulary.tokens[1 :: 1 + len(vocabulary) // _MOST_WORDS] if vocabulary.unit == "word" else ()
-    corpus = Corpus.from_text("\n".join([UNKNOWN, *words]), "char").with_unknown()
+    has_words = vocabulary.unit == "word" and vocabulary.end is None
+    words = vocabulary.tokens[1 :: 1 + len(vocabulary) // _MOST_WORDS] if has_words else ()
+    corpus = Corpus.from_text("\n".join([UNKNOWN, *words, ""]), "char").with_unknown()
     size = len(corpus.vocabulary)
     trie, _, counts, levels = WholeTree.counted(corpus.ids, size, blocks_of("ngram", SPELLING_CONTEXT))
 

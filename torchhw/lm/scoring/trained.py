@@ -13,6 +13,7 @@ import numpy as np
 from torchhw.lm.recall.weights import Recall, Window, add_recall, score_events
 from torchhw.lm.scoring.spelling import Speller, Spelling, fit_spelling
 from torchhw.lm.sparse.joining import FinishedPieces
+from torchhw.lm.sparse.trie import ROOT
 from torchhw.lm.sparse.weights import SCORE_KERNELS, SparseWeights, score_ids
 from torchhw.lm.text.corpus import Corpus
 from torchhw.lm.text.vocabulary import BOUNDARY_ID, Vocabulary
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from torchhw.lm.dense.model import LinearLM
     from torchhw.lm.sparse.model import SparseLM
 
-_fill_logits = Native(SCORE_KERNELS, "fill_logits")
+_fill_distributions = Native(SCORE_KERNELS, "fill_distributions")
 
 
 class EventScores(NamedTuple):
@@ -42,16 +43,26 @@ class IdScorer(Protocol):
     def score_events(self, ids: np.ndarray, document_starts: np.ndarray, first: int) -> EventScores:
         """Score the ids from position `first` on. Those before it are only context."""
 
-    def logits(self, recent: np.ndarray, new_tokens: int) -> np.ndarray:
-        """Return the logits after each row of ids.
+    def distributions(self, recent: np.ndarray, new_tokens: int, dtype: type) -> np.ndarray:
+        """Return the next token's log probabilities after each row of ids.
 
         There is a column for each token, and then one for each of `new_tokens` unknown words.
         """
+
+    def score_fragments(self, words: np.ndarray) -> np.ndarray:
+        """Score each row's last id, when nothing is known of what came before the row."""
+
+
+def _normalised(logits: np.ndarray) -> np.ndarray:
+    logits -= logits.max(1, keepdims=True)
+    logits -= np.log(np.exp(logits).sum(1, keepdims=True))
+    return logits
 
 
 class SparseScorer(NamedTuple):
     sparse: SparseWeights
     recall: Recall | None
+    from_arpa: bool
 
     def score_events(self, ids: np.ndarray, document_starts: np.ndarray, first: int) -> EventScores:
         if self.recall is None:
@@ -60,16 +71,26 @@ class SparseScorer(NamedTuple):
         found = score_events(self.sparse, self.recall, ids, document_starts, np.arange(first, len(ids)))
         return EventScores(found.scores, found.recalled)
 
-    def logits(self, recent: np.ndarray, new_tokens: int) -> np.ndarray:
+    def distributions(self, recent: np.ndarray, new_tokens: int, dtype: type) -> np.ndarray:
         sparse, recall, size = self.sparse, self.recall, self.sparse.trie.vocab_size
         (rows, length), open_ids = recent.shape, recent.astype(np.int32).ravel()
-        logits = np.empty((rows, size + new_tokens), sparse.weights.dtype)
-        logits[:, :size], logits[:, size:] = sparse.weights[:size], -np.inf
+        logs: np.ndarray = np.empty((rows, size + new_tokens), dtype)
+        logs[:, size:] = -np.inf
         ids = np.where(open_ids < size, open_ids, np.int32(recall.unknown)) if recall else open_ids
-        _fill_logits(sparse, ids, length, rows, logits.ravel())
+        _fill_distributions(sparse, ids, length, rows, logs.ravel())
         if recall:
-            add_recall(recall, open_ids, length, rows, Window.empty(recall, new_tokens), logits.ravel())
-        return logits
+            add_recall(recall, open_ids, length, rows, Window.empty(recall, new_tokens), logs.ravel())
+        # The stored normalisers leave out recall, and have only the precision of float32.
+        return _normalised(logs) if recall or (dtype is np.float64 and not self.from_arpa) else logs
+
+    def score_fragments(self, words: np.ndarray) -> np.ndarray:
+        """Use only the blocks that read no further back than the row goes. Recall is left out."""
+        sparse, order = self.sparse, words.shape[1]
+        if order == 1:
+            return np.asarray(sparse.weights[words[:, 0]] - np.log(np.float64(sparse.normalisers[ROOT])))
+        cross_rows = sparse.cross_rows[: 0 if order == 2 else None]  # without these, block B is skipped
+        shortened = sparse._replace(context=min(sparse.context, order - 1), cross_rows=cross_rows)
+        return score_ids(shortened, words.ravel())[order - 1 :: order]
 
 
 class DenseScorer(NamedTuple):
@@ -81,7 +102,7 @@ class DenseScorer(NamedTuple):
         text = Corpus(ids[start:], self.vocabulary, line_numbers=np.zeros(0, np.int64))
         return EventScores(self.module.log_probabilities(text)[first - start :])
 
-    def logits(self, recent: np.ndarray, new_tokens: int) -> np.ndarray:
+    def distributions(self, recent: np.ndarray, new_tokens: int, dtype: type) -> np.ndarray:
         import torch
 
         # Beside a model with recall, a row may be shorter than the context, or reach into an earlier line.
@@ -90,7 +111,13 @@ class DenseScorer(NamedTuple):
         contexts *= np.logical_and.accumulate(contexts[:, ::-1] != BOUNDARY_ID, axis=1)[:, ::-1]
         with torch.no_grad():
             logits = self.module(torch.from_numpy(contexts).to(self.module.weight.device)).cpu()
-        return np.asarray(logits.to(torch.promote_types(logits.dtype, torch.float32)).numpy())
+        return _normalised(logits.double().numpy()).astype(dtype, copy=False)
+
+    def score_fragments(self, words: np.ndarray) -> np.ndarray:
+        """A dense model has no shorter contexts, so <unk> stands for what came before."""
+        before = (self.module.context, 0)
+        padded = np.pad(words[:, :-1], ((0, 0), before), constant_values=self.vocabulary.unknown or 0)
+        return np.asarray(self.distributions(padded, 0, np.float64)[np.arange(len(words)), words[:, -1]])
 
 
 class Trained:
@@ -135,10 +162,7 @@ class Trained:
         return self.live_module
 
     def follow_module(self) -> bool:
-        """Pick up any change to a sparse module's weights, and say whether there was one.
-
-        They are compared, as a write to `.data` leaves no trace.
-        """
+        """Pick up any change to a sparse module's weights, and say whether there was one."""
         if self.live_module is None or not self.is_sparse:
             return False
         earlier, self.sparse = self.sparse, self.live_module._sparse_weights()  # type: ignore[operator]
@@ -147,31 +171,19 @@ class Trained:
         self.from_arpa = False  # the module's softmax has replaced the file's probabilities
         return True
 
-    def snapshot(self) -> "Trained":
+    def snapshot(self, vocabulary: Vocabulary) -> "Trained":
         """Return a copy that further training of the module does not change."""
         self.follow_module()
         result = copy.copy(self)
+        result.vocabulary = vocabulary
         result.live_module = None if self.is_sparse else copy.deepcopy(self.live_module)
         return result
 
     @property
     def scorer(self) -> IdScorer:
         if self.sparse:
-            return SparseScorer(self.sparse, self.recall)
+            return SparseScorer(self.sparse, self.recall, self.from_arpa)
         return DenseScorer(self.module, self.vocabulary)  # type: ignore[arg-type]
-
-    def probabilities(self, recent: np.ndarray, new_tokens: int) -> np.ndarray:
-        """Return the probabilities that go with `scorer.logits`."""
-        logits = self.scorer.logits(recent, new_tokens).astype(np.float64)
-        if self.sparse and self.from_arpa:
-            # A softmax would rescale the file's probabilities. The score of a line's end gives their scale.
-            ended = np.pad(recent, ((0, 0), (0, 1)), constant_values=BOUNDARY_ID)
-            of_ends = score_ids(self.sparse, ended.ravel()).reshape(ended.shape)[:, -1:]
-            return np.asarray(np.exp(logits - logits[:, [BOUNDARY_ID]] + of_ends))
-        logits -= logits.max(1, keepdims=True)
-        masses: np.ndarray = np.exp(logits, out=logits)
-        masses *= 1 / masses.sum(1, keepdims=True)
-        return masses
 
     @cached_property
     def spelling(self) -> Spelling:

@@ -1,5 +1,6 @@
 """The same linear model at word scale: a weight only where its (feature, outcome) occurs in training."""
 
+import threading
 from collections.abc import Callable
 from functools import cached_property, partial
 
@@ -20,6 +21,9 @@ from torchhw.lm.text.corpus import Corpus, starting_bias
 from torchhw.lm.text.vocabulary import Vocabulary
 from torchhw.runtime.device_choice import resolve_device
 from torchhw.runtime.ranks import ALONE, Ranks
+from torchhw.runtime.torch_private import seems_unwritten, watch_for_writes
+
+_comparing = threading.Lock()  # so that no thread reads the weights while another marks them
 
 
 class SparseLM(nn.Module):
@@ -70,8 +74,9 @@ class SparseLM(nn.Module):
         weights = np.zeros(len(self.trie.outcomes), np.float32)
         if self.corpus:
             weights[: self.vocab_size] = starting_bias(self.corpus)
-        self.weight = nn.Parameter(torch.from_numpy(weights).to(place))
+        self.weight = nn.Parameter(torch.tensor(weights, device=place))
         self._last_scored: SparseWeights | None = None
+        self._watched: Tensor | None = None
 
     @property
     def bias(self) -> Tensor:
@@ -240,18 +245,19 @@ class SparseLM(nn.Module):
     def _sparse_weights(self) -> SparseWeights:
         """Return the weights in the form that scoring reads. It is rebuilt only if they have changed."""
         sparse, weight = self._last_scored, self.weight
-        weights = weight.detach().cpu().to(torch.promote_types(weight.dtype, torch.float32)).numpy()
-        if (
-            sparse is None
-            or sparse.weights.dtype != weights.dtype
-            or not np.array_equal(weights, sparse.weights)
-        ):
-            normalisers = (
-                self._sums_on(weight.device).normalisers(weight.detach()).cpu().numpy().astype(weights.dtype)
-            )
-            sparse = self._last_scored = SparseWeights.of(
-                self.trie, weights.copy(), normalisers, self.context
-            )
+        if sparse and self._watched is weight and seems_unwritten(weight):
+            return sparse
+        with _comparing:
+            weights = weight.detach().cpu().to(torch.promote_types(weight.dtype, torch.float32)).numpy()
+            if (
+                not sparse
+                or sparse.weights.dtype != weights.dtype
+                or not np.array_equal(weights, sparse.weights)
+            ):
+                sums = self._sums_on(weight.device).normalisers(weight.detach()).cpu().numpy()
+                sparse = SparseWeights.of(self.trie, weights.copy(), sums.astype(weights.dtype), self.context)
+            vars(self).update(_last_scored=sparse, _watched=weight)  # torch would register a parameter
+            watch_for_writes(weight)
         return sparse
 
     @torch.no_grad()
@@ -289,6 +295,6 @@ def module_of(
 ) -> SparseLM:
     """A trained model's module, with a copy of its weights."""
     module = SparseLM(sparse.trie, features, sparse.context)
-    module.weight = nn.Parameter(torch.from_numpy(sparse.weights.copy()).to(device))
+    module.weight = nn.Parameter(torch.tensor(sparse.weights, device=device))
     module.vocabulary, module._last_scored = vocabulary, sparse
     return module

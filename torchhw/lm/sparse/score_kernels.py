@@ -168,14 +168,20 @@ def score_events(sparse: SparseWeights, ids: np.ndarray, start: int, stop: int, 
 
 
 @helper
-def fill_logits(sparse: SparseWeights, ids: np.ndarray, length: int, rows: int, logits: np.ndarray) -> int:
-    """Add each context's weights to its row of `logits`. `ids` holds `rows` contexts of `length` ids each."""
-    starts, outcomes, width = sparse.trie.entry_starts, sparse.trie.outcomes, len(logits) // rows
+def fill_distributions(
+    sparse: SparseWeights, ids: np.ndarray, length: int, rows: int, logs: np.ndarray
+) -> int:
+    """Write each context's log probabilities to its row of `logs`. `ids` has `length` ids for each row."""
+    starts, outcomes, width = sparse.trie.entry_starts, sparse.trie.outcomes, len(logs) // rows
     nodes = vector_at(stack_words(MAX_CONTEXT + 1), MAX_CONTEXT + 1, np.int64)
     for row in range(rows):
-        for level in range(context_nodes(sparse, ids[row * length :], length, nodes)):
+        count, own = context_nodes(sparse, ids[row * length :], length, nodes), logs[row * width :]
+        log_normaliser = np.log(normaliser_of(sparse, nodes[0], nodes[1], nodes[count - 1]))
+        for token in range(np.uint64(vocab_size(sparse.trie))):
+            own[token] = sparse.weights[token] - log_normaliser
+        for level in range(count):
             for entry in range(starts[nodes[level]], starts[nodes[level] + 1]):
-                logits[np.uint64(row * width + outcomes[entry])] += sparse.weights[entry]
+                own[outcomes[entry]] += sparse.weights[entry]
     return 0
 
 

@@ -25,6 +25,8 @@ Node 4 has the children 6 and 7, and the entries 5 and 6: after a, the text has 
 `child_starts` ends after the last node that has children.
 """
 
+from bisect import bisect_left
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -74,10 +76,32 @@ class Trie(NamedTuple):
             levels.append(below)
         return levels
 
+    def path(self, context: list[int]) -> Iterator[int]:
+        """The nodes of ever more of a context's last tokens, as far as the tree and the line's start go."""
+        node = ROOT
+        for token in reversed(context):
+            node = (
+                _find(self.child_starts, self.tokens, node, token) if node else self.last_nodes.start + token
+            )
+            if node:
+                yield node
+            if not node or not token:
+                return
+
+    def has_entry(self, node: int, outcome: int) -> bool:
+        return bool(_find(self.entry_starts, self.outcomes, node, outcome))
+
     @property
     def has_skips(self) -> bool:
         """Whether the skip nodes have weights, so that pairs have cross terms."""
         return bool(self.shared_entries.stop > self.vocab_size)
+
+
+def _find(starts: np.ndarray, values: np.ndarray, row: int, value: int) -> int:
+    """The position of a value in a row, or 0."""
+    start, stop = starts.data[row : row + 2] if row + 1 < len(starts) else (0, 0)
+    place = bisect_left(values.data, value, start, stop)
+    return place if place < stop and values.data[place] == value else 0
 
 
 def token_type(vocab_size: int) -> type[np.unsignedinteger]:

@@ -4,6 +4,7 @@ Files, strings and lists of tokens all become passages first (files.py). `number
 ids, and `corpus_of` makes the corpus.
 """
 
+import os
 import unicodedata
 from array import array
 from collections import Counter
@@ -31,12 +32,12 @@ from torchhw.storage.reading import files_of, name_of
 if TYPE_CHECKING:
     from torch import Tensor
 
-MAX_EVENTS = 2_000_000_000
+MAX_EVENTS, _MOST_IDS = 2_000_000_000, 10_000_000
 
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """A text as token ids. Make one with `from_text`, `from_tokens` or `read`.
+    """A text as token ids. Make one with `from_text`, `from_tokens`, `from_ids` or `read`.
 
     Each non-blank line is one sequence. An *event* is one prediction, so a line of n tokens has n + 1: its
     end is predicted too. `len(corpus)` counts the events.
@@ -106,12 +107,17 @@ class Corpus:
         """
         if not isinstance(text, str):
             raise InputError(f"the text must be one string, with line ends; got {type(text).__name__}")
+        if "\n" not in text and os.path.isfile(text):  # noqa: PTH113, since Path fails on a long text
+            raise InputError(
+                f"{text!r} is the name of a file. To read it, use Corpus.read or evaluate_files; "
+                "to take the name itself as the text, add a line end"
+            )
         start = _starting_vocabulary(vocabulary, unit, lowercase, split_punctuation, paragraphs)
         return _corpus(number_passages([passage_of([text])], start), start, "the text")
 
     @classmethod
     def from_tokens(cls, lines: Iterable[Sequence[Any]], vocabulary: Vocabulary | None = None) -> "Corpus":
-        """Take the lines of one document that are split already, as by a tokenizer.
+        """Take the lines of one document that are split already. For a tokenizer's ids, use `from_ids`.
 
         Args:
             lines: A list for each line, of strings or of ids. The id 17 becomes the token "17".
@@ -131,6 +137,43 @@ class Corpus:
         start = vocabulary or Vocabulary((BOUNDARY,))
         passage = passage_of_tokens(lines, start, separate_documents=False)
         return _corpus(number_passages([passage], start, given=True), start, "the text")
+
+    @classmethod
+    def from_ids(cls, sequences: Iterable[Any], vocab_size: int, end: int) -> "Corpus":
+        """Take a tokenizer's ids. A model of them knows every id, and has no `<unk>` and no spelling.
+
+        Args:
+            sequences: A list, array or tensor of ids for each document.
+            vocab_size: How many ids there are.
+            end: The id that closes each sequence, and so comes before the next. It is added where it is
+                missing. A run of them, such as padding, counts as one.
+
+        Returns:
+            The corpus.
+
+        Raises:
+            InputError: If an id is out of range, or there are none.
+
+        Example:
+            >>> from torchhw.lm import Corpus
+            >>> Corpus.from_ids([[464, 3797], [464, 3290, 50256]], vocab_size=50257, end=50256)
+            <Corpus of 2 lines, 6 events, 50,257 tokens, unit 'word'>
+        """
+        require_count("vocab_size", vocab_size, 2, _MOST_IDS)
+        require_count("end", end, 0, vocab_size - 1)
+        tokens = [BOUNDARY, *map(str, range(1, vocab_size))]
+        tokens[end] = "0" if end else BOUNDARY
+        vocabulary = Vocabulary(tuple(tokens), end=int(end))
+        rows = [vocabulary._checked_ids(sequence) for sequence in sequences]
+        if any(row.ndim != 1 for row in rows):
+            raise InputError("sequences must hold a list of ids for each document; for one, pass [ids]")
+        boundary = np.full(1, BOUNDARY_ID, np.int32)
+        ids = np.concatenate([boundary, *(part for row in rows for part in (row, boundary))])
+        kept = np.flatnonzero(ids[1:] | ids[:-1])  # all but each boundary that follows another
+        edges, ids = kept.searchsorted(np.cumsum([0, *(len(row) + 1 for row in rows)])), ids[1:][kept]
+        line_numbers = edges.searchsorted(np.flatnonzero(ids == BOUNDARY_ID), "right")
+        text = Numbered(ids, [], line_numbers, np.unique(edges)[:-1], "utf_8")
+        return _corpus(text, vocabulary, "the list of sequences")
 
     @classmethod
     def read(
@@ -190,7 +233,7 @@ class Corpus:
             max_vocabulary: Keep only this many of the most frequent tokens, beside the boundary and `<unk>`.
 
         Returns:
-            This corpus if nothing changes. Where `<unk>` is added, it is the last token.
+            This corpus if nothing changes, as for a tokenizer's ids. An added `<unk>` is the last token.
 
         Example:
             >>> from torchhw.lm import Corpus
@@ -198,6 +241,10 @@ class Corpus:
             ('\\n', 'a', '<unk>')
         """
         tokens, unknown = self.vocabulary.tokens, self.vocabulary.unknown
+        if self.vocabulary.end is not None:
+            if max_vocabulary is not None:
+                raise InputError("a tokenizer's ids have no <unk>, so max_vocabulary cannot leave any out")
+            return self
         if max_vocabulary is not None:
             require_count("max_vocabulary", max_vocabulary)
             marks = [BOUNDARY_ID] if unknown is None else [BOUNDARY_ID, unknown]
@@ -373,8 +420,9 @@ def passage_of_tokens(
         between.join(map(encoded, given_tokens(line, vocabulary, f"line {number}")))
         for number, line in enumerate(lines, 1)
     ]
-    starts = np.arange(len(texts) if separate_documents else 1)
-    return Passage(b"\n".join([*texts, b""]), np.arange(1, len(texts) + 1), starts)
+    lengths = np.array([1 + text.count(b"\n") for text in texts], int)  # a tokenizer's end id breaks a line
+    starts = (lengths.cumsum() - lengths)[: None if separate_documents else 1]
+    return Passage(b"\n".join([*texts, b""]), np.arange(1, len(texts) + 1).repeat(lengths), starts)
 
 
 def given_tokens(line: Any, vocabulary: Vocabulary, name: str) -> list[str]:
@@ -383,6 +431,8 @@ def given_tokens(line: Any, vocabulary: Vocabulary, name: str) -> list[str]:
     if isinstance(items, (str, bytes, Mapping)) or not isinstance(items, Iterable):
         raise InputError(f"{name} must be a list of tokens; got {type(line).__name__}")
     tokens = [str(token) if type(token) is int else _spelling_of(token) for token in items]
+    if vocabulary.end is not None:
+        return [BOUNDARY if token == str(vocabulary.end) else token for token in tokens]
     return [token.lower() for token in tokens] if vocabulary.lowercase else tokens
 
 

@@ -16,6 +16,7 @@ from torchhw.storage.reading import MAX_LINE_BYTES, TextBlocks, name_of, open_by
 
 _DEFAULT_FIELD = "text"
 _JSON_SUFFIXES = {".jsonl", ".ndjson"}
+_ARPA_HEADER = re.compile(rb"(?:\A(?:#.*\n|\s)*+)?\\data\\\s+ngram\s+1\s*=")
 _UP_TO_LAST_BLANK_LINE = re.compile(rb".*\n[ \t]*\n", re.DOTALL)
 
 
@@ -60,6 +61,8 @@ def read_passages(
         blocks: Iterator[bytes] = iter(text)
         first = next(blocks, b"")
         blocks = chain([first], blocks)
+        if (_ARPA_HEADER.search if ".arpa" in name.lower() else _ARPA_HEADER.match)(first):
+            raise InputError(f"{name} is a language model in the ARPA format, not a text")
         has_records = field is not None or _is_json_lines(name, first)
         if whole_paragraphs and not has_records:
             blocks = _cut_between_paragraphs(blocks, name, max_line_bytes)

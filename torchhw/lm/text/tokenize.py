@@ -15,7 +15,7 @@ from torchhw.runtime.native import Native
 
 LINE_FEED, CARRIAGE_RETURN = b"\n\r"
 TOKEN_END = 0xFF  # between tokens that are given already split; UTF-8 never has this byte
-WORDS, CHARACTERS, GIVEN = range(3)  # the ways to split text
+WORDS, CHARACTERS, GIVEN, EXACT_WORDS = range(4)  # the ways to split text
 ABSENT = -1
 HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio
 _FIRST_ROOM = 256

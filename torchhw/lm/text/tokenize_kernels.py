@@ -6,17 +6,18 @@ from torchhw.lm.text.tokenize import (
     ABSENT,
     CARRIAGE_RETURN,
     CHARACTERS,
+    EXACT_WORDS,
     GIVEN,
     HASH_MULTIPLIER,
     LINE_FEED,
     TOKEN_END,
-    WORDS,
     Cursor,
     TokenTable,
 )
 from torchhw.lm.text.vocabulary import BOUNDARY_ID
 from torchhw.runtime.jit import helper
 
+_TAB = 9
 _SPACE, _FIRST_LEAD_BYTE = 0x20, 0xC2  # no byte between these two begins whitespace
 _LAST_SPACE = 0x3000
 _IS_SPACE = np.array([chr(code).isspace() for code in range(_LAST_SPACE + 1)])  # where `str.split` splits
@@ -38,8 +39,10 @@ def ends_line(byte: int) -> bool:
 
 
 @helper
-def _is_space(text: np.ndarray, position: int) -> bool:
+def _is_space(text: np.ndarray, position: int, split_mode: int) -> bool:
     lead = byte_at(text, position)
+    if split_mode == EXACT_WORDS:
+        return (lead == _SPACE) | (_TAB <= lead <= CARRIAGE_RETURN)
     if lead <= _SPACE:
         return _IS_SPACE[lead]  # type: ignore[no-any-return]
     if lead < _FIRST_LEAD_BYTE:
@@ -57,8 +60,8 @@ def next_token(text: np.ndarray, position: int, split_mode: int, line_has_tokens
     start = position
     if split_mode == GIVEN:
         start += byte_at(text, start) == TOKEN_END
-    elif split_mode == WORDS or not line_has_tokens:
-        while _is_space(text, start) and not ends_line(byte_at(text, start)):
+    elif split_mode != CHARACTERS or not line_has_tokens:
+        while _is_space(text, start, split_mode) and not ends_line(byte_at(text, start)):
             start += character_width(byte_at(text, start))
     if ends_line(byte_at(text, start)):
         return start, start + 1
@@ -69,7 +72,7 @@ def next_token(text: np.ndarray, position: int, split_mode: int, line_has_tokens
         while byte_at(text, stop) != TOKEN_END and byte_at(text, stop) != LINE_FEED:
             stop += 1
     else:
-        while not _is_space(text, stop):
+        while not _is_space(text, stop, split_mode):
             stop += 1
     return start, stop
 

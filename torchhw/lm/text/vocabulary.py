@@ -10,11 +10,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import count, filterfalse, repeat
+from typing import Any
 
 import numpy as np
 
 from torchhw.errors import InputError, require_choice
-from torchhw.lm.text.tokenize import CHARACTERS, WORDS, TokenTable, decoded, table_of
+from torchhw.lm.text.tokenize import CHARACTERS, EXACT_WORDS, WORDS, TokenTable, decoded, encoded, table_of
 from torchhw.storage.files import PathLike
 from torchhw.storage.reading import TextBlocks, name_of, open_bytes, unify_line_ends
 
@@ -34,10 +35,10 @@ _PARAGRAPH = re.compile(r"^[^\S\n]*\S.*(?:\n[^\S\n]*\S.*)+", re.MULTILINE)
 _JOINS_ASCII_OR_IS_DROPPED = re.compile("[\u0300-\u036f\ufeff]")
 
 
-def visible(token: str) -> str:
+def visible(token: str | int) -> str:
     """A token for a picture's label, where the boundary and blanks would not show."""
-    if token.isprintable():
-        return "␣" if token == " " else token
+    if isinstance(token, int) or token.isprintable():
+        return "␣" if token == " " else str(token)
     return "↵" if token == BOUNDARY else repr(token)[1:-1]
 
 
@@ -54,6 +55,10 @@ class Vocabulary:
         paragraphs: Whether wrapped lines are joined, so that only a blank line ends a sequence.
         written_forms: For each word that its text did not always write in composed form (NFC), the forms
             that it did write. An ARPA file lists those, as its readers compare bytes.
+        end: For a tokenizer's ids, from `Corpus.from_ids`, the id that ends a sequence. Token i is then
+            `str(i)`, but `end` and 0 change places, because the boundary comes first.
+        exact: Whether words are taken as KenLM takes them: split at ASCII whitespace only, and not composed.
+            The vocabulary of an ARPA file is.
 
     Example:
         >>> from torchhw.lm import Vocabulary
@@ -70,6 +75,8 @@ class Vocabulary:
     split_punctuation: bool = False
     paragraphs: bool = False
     written_forms: Mapping[str, Sequence[str]] = field(default_factory=dict, compare=False)
+    end: int | None = None
+    exact: bool = False
 
     def __post_init__(self) -> None:
         require_choice("unit", self.unit, UNITS)
@@ -137,7 +144,8 @@ class Vocabulary:
         return iter(self.tokens)
 
     def __repr__(self) -> str:
-        options = "".join(f", {name}=True" for name in TIDYING if getattr(self, name))
+        options = "".join(f", {name}=True" for name in (*TIDYING, "exact") if getattr(self, name))
+        options += "" if self.end is None else f", end={self.end}"
         return f"Vocabulary(tokens={reprlib.repr(self.tokens)}, unit={self.unit!r}{options})"
 
     @cached_property
@@ -164,6 +172,8 @@ class Vocabulary:
             >>> Vocabulary(("\\n",), lowercase=True, split_punctuation=True).tidy("Don't, Al!").split()
             ["don't", ',', 'al', '!']
         """
+        if self.exact:
+            return unify_line_ends(text)
         text = unify_line_ends(text).removeprefix(_BYTE_ORDER_MARK).replace("\n" + _BYTE_ORDER_MARK, "\n")
         text = self._respelt(text)
         if self.split_punctuation:
@@ -175,7 +185,7 @@ class Vocabulary:
         if self.lowercase:
             text = text.lower()
         # Go line by line, because one uncomposed accent slows down the whole of a string.
-        if self.unit == "word":
+        if self.unit == "word" and not self.exact:
             text = "\n".join([unicodedata.normalize("NFC", line) for line in text.split("\n")])
         return text
 
@@ -190,13 +200,41 @@ class Vocabulary:
     def _leaves_ascii_alone(self) -> bool:
         return not any(getattr(self, name) for name in TIDYING)
 
+    def _composed(self) -> "Vocabulary":
+        """The same ids for text that is tidied as usual. Of a word's two forms, the composed one counts."""
+        if not self.exact:
+            return self
+        tokens, taken, forms = list(self.tokens), set(self.tokens), {}
+        for number, word in enumerate(tokens):
+            if (token := unicodedata.normalize("NFC", word)) not in taken:
+                taken.add(token)
+                tokens[number], forms[token] = token, [word]
+        return Vocabulary(tuple(tokens), written_forms=forms)
+
+    def _as_given(self, token: str) -> str | int:
+        """A token as the caller knows it: its text, or a tokenizer's id."""
+        return token if self.end is None else self.end if token == BOUNDARY else int(token)
+
+    def _swap_end(self, ids: np.ndarray) -> np.ndarray:
+        """Turn the caller's ids into ours, or back."""
+        return np.where((ids == 0) | (ids == self.end), self.end - ids, ids) if self.end else ids
+
+    def _checked_ids(self, ids: Any) -> np.ndarray:
+        """Our ids for the caller's list, array or tensor."""
+        given = np.asarray(ids.cpu() if hasattr(ids, "cpu") else ids)
+        if given.size and given.dtype.kind not in "iu":
+            raise InputError(f"ids must be whole numbers; got {reprlib.repr(ids)}")
+        if len(outside := given[(given < 0) | (given >= len(self))]):
+            raise InputError(f"ids must be from 0 to {len(self) - 1:,}; got {outside[0]}")
+        return self._swap_end(given.astype(np.int32))
+
     @cached_property
     def _table(self) -> TokenTable:
         return table_of(self.tokens)
 
     @property
     def _split_mode(self) -> int:
-        return WORDS if self.unit == "word" else CHARACTERS
+        return EXACT_WORDS if self.exact else WORDS if self.unit == "word" else CHARACTERS
 
     def split(self, line: str) -> list[str]:
         """Cut a line into words at Unicode whitespace, or into code points.
@@ -207,6 +245,8 @@ class Vocabulary:
         Returns:
             Its tokens, known or not.
         """
+        if self.exact:
+            return list(map(decoded, encoded(line).split()))
         return line.split() if self.unit == "word" else list(line)
 
     def join(self, tokens: Sequence[str]) -> str:
