@@ -92,7 +92,7 @@ def test_passages_that_different_lines_share_are_expected_again_and_copied_lines
     """As in a dictionary, where each synonym repeats the definition."""
     definitions = list(dict.fromkeys(line for line in help_lines()[0] if len(line.split()) > 9))
     drawn = np.random.default_rng(0).choice(definitions, 3000).tolist()
-    entries = [f"entry{number} {line}" for number, line in enumerate(drawn)]
+    entries = [f"entry{number // 2} {line}" for number, line in enumerate(drawn)]
     training, test = corpora(entries[:2500], entries[2500:])
     undone = 1 / Calibration(training).penalty_factor
     lighter, usual = (fit(training, penalty=each).evaluate(test).perplexity for each in (1, undone))

@@ -47,6 +47,10 @@ class Part:
         return cls(model, weight, np.arange(size, dtype=np.int32), np.zeros(size + 1))
 
     @cached_property
+    def is_whole(self) -> bool:
+        return np.array_equal(self.ids, np.arange(len(self.ids))) and not self.log_shares.any()
+
+    @cached_property
     def log_factors(self) -> np.ndarray:
         """The logarithm of the weight times each share."""
         return np.asarray(self.log_shares + (math.log(self.weight) if self.weight else -math.inf))
@@ -131,13 +135,19 @@ class Mixture:
         """
         if self.only:
             return self.only.scorer.distributions(recent, new_tokens, dtype)
-        mixed: np.ndarray = np.zeros((len(recent), len(self.vocabulary) + new_tokens), dtype)
+        shape, mixed = (len(recent), len(self.vocabulary) + new_tokens), None
         for part in self.parts:
             lacked = self._lacked(part, new_tokens)
             own = part.model.scorer.distributions(self._own_ids(part, recent), len(lacked), dtype)
             np.exp(own, out=own)
+            if mixed is None and part.is_whole and own.shape == shape:  # as the words are, beside classes
+                mixed = np.multiply(own, part.weight, out=own)
+                continue
+            mixed = np.zeros(shape, dtype) if mixed is None else mixed
             _add_shares(own.ravel(), part.ids.view(Index), part.factors, len(recent), mixed.ravel())
-            mixed[:, lacked] += part.weight * own[:, len(part.model.vocabulary) :]
+            if len(lacked):
+                mixed[:, lacked] += part.weight * own[:, len(part.model.vocabulary) :]
+        assert mixed is not None
         with np.errstate(divide="ignore"):
             return np.asarray(np.log(mixed, out=mixed))
 

@@ -34,7 +34,7 @@ from torchhw.storage.reading import unify_line_ends
 # The last tokens of a document: a known one as its id and, under recall, an unknown one as its text.
 Recent = tuple[int | str, ...]
 
-_NUMBERS_AT_ONCE = 2**18  # of distributions, so that they stay in the cache while they are mixed
+_NUMBERS_AT_ONCE = 2**19  # of distributions, so that they stay in the cache while they are mixed
 _ONE_DOCUMENT = np.zeros(1, np.int64)
 
 
