@@ -1,5 +1,6 @@
 """Files of every released format keep opening. They were saved once, and must never be written again."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,14 @@ def test_version_3_language_models():
     model = LanguageModel.load(STORED / "mixture-3.safetensors")
     assert model.weights == [0.5, 0.3, 0.2]
     assert model.score("a zoë emu b\nzoë café") == pytest.approx(-55.1126288)
+
+
+def test_version_4_language_models():
+    """One of a tokenizer's ids, with classes and recall; and one from ARPA, whose score is summed by hand."""
+    model = LanguageModel.load(STORED / "ids-4.safetensors")
+    assert (model.vocabulary.end, model.score([7, 0, 11, 3])) == (9, pytest.approx(-11.6000401))
+    score = LanguageModel.load(STORED / "arpa-4.safetensors").score("10\xa0km zebra")
+    assert score == pytest.approx((-0.25 - 2 - 0.75) * math.log(10))
 
 
 def test_a_version_1_tree_whose_levels_disagree_is_refused():
