@@ -68,7 +68,10 @@ def gpt(paths: list[Path], folder: Path) -> None:
     models = {name: lm.fit(corpus, **options) for name, options in KINDS.items()}
 
     peer = kenlm.Model(lmplz([" ".join(map(str, ids)) for ids in train], 5, folder / "ids.arpa"))
-    words, batch = list(map(str, range(len(tokenizer)))), torch.tensor([ids[:100] for ids in test[:32]])
+    words, batch = (
+        list(map(str, range(len(tokenizer)))),
+        torch.tensor([*itertools.chain(*test)][:3200]).view(32, -1),
+    )
 
     def in_kenlm() -> None:
         before, after, score = kenlm.State(), kenlm.State(), peer.BaseScore

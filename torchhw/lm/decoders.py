@@ -57,18 +57,26 @@ def ctc_decoder(
 
     scorer, alphabet = kenlm.Model(model), pyctcdecode.Alphabet.build_alphabet(list(labels))
     vocabulary = scorer._vocabulary
-    words = [word for word in vocabulary.tokens[1:] if word != UNKNOWN]
+    words = set(vocabulary.tokens[1:]) - {UNKNOWN}
+    starts = {word[:length] for word in words for length in range(len(word) + 1)}
     letters = set(vocabulary._respelt("".join(alphabet.labels)))
     if vocabulary.unit != "word" or vocabulary.end is not None:
         raise InputError("pyctcdecode scores whole words, so it needs a model of words")
     if sum(map(letters.issuperset, words)) < _LEAST_SPELT * len(words):
         raise InputError(
-            f"the labels can spell hardly any of the model's words, such as {max(words[:20], key=len)!r}. "
+            f"the labels can spell hardly any of the model's words, such as {vocabulary.tokens[1]!r}. "
             "If only their case differs, fit the model with lowercase"
         )
 
     class Fused(pyctcdecode.LanguageModel):  # type: ignore[misc]
-        """The base class would make the states of KenLM itself, which need not be installed."""
+        """The base class would make the states of KenLM itself, which need not be installed.
+
+        It would also keep the words in a tree, which is far slower to search than a set of their starts.
+        """
+
+        def __init__(self) -> None:
+            self._kenlm_model, self.alpha, self.beta = scorer, alpha, beta
+            self.unk_score_offset, self.score_boundary = unk_score_offset, lm_score_boundary
 
         def get_start_state(self) -> kenlm.State:
             state = kenlm.State()
@@ -79,23 +87,25 @@ def ctc_decoder(
         def score(
             self, before: kenlm.State, word: str, is_last_word: bool = False
         ) -> tuple[float, kenlm.State]:
+            word = word.lower() if vocabulary.lowercase else word
             score = scorer.BaseScore(before, word, after := kenlm.State())
-            if word not in self._unigram_set and word not in scorer:
+            if word not in words and (word.isascii() or word not in scorer):
                 score += self.unk_score_offset
             if is_last_word and self.score_boundary:
                 score += scorer.BaseScore(after, END, kenlm.State())
             return self.alpha * score * math.log(10) + self.beta, after
 
         def score_partial_token(self, start: str) -> float:
-            return float(super().score_partial_token(start.lower() if vocabulary.lowercase else start))
+            if (start.lower() if vocabulary.lowercase else start) in starts:
+                return 0.0
+            return float(self.unk_score_offset * max(1, len(start) / pyctcdecode.constants.AVG_TOKEN_LEN))
 
         def save_to_dir(self, *folder: object) -> None:
             raise InputError(
                 "pyctcdecode loads only KenLM's files; save the model, and call ctc_decoder again"
             )
 
-    fused = Fused(scorer, words, alpha, beta, unk_score_offset, lm_score_boundary)
-    return pyctcdecode.BeamSearchDecoderCTC(alphabet, fused)
+    return pyctcdecode.BeamSearchDecoderCTC(alphabet, Fused())
 
 
 class LogitsProcessor:
