@@ -1,11 +1,20 @@
 """The errors that a user can cure, and the checks that raise them."""
 
 import math
+import shlex
 import warnings
 from collections.abc import Collection
 from functools import cache
 from numbers import Integral
 from typing import Any
+
+_MOST_ADVISED = 100  # a message suggests an option for at most this many values
+
+
+class Caller:
+    """The command line sets this while it runs. It holds for every thread."""
+
+    is_command = False
 
 
 class InputError(ValueError):
@@ -59,6 +68,22 @@ class FallbackWarning(UserWarning):
 def warn_of_fallback(message: str) -> None:
     """Give each message once in a process."""
     warnings.warn(message, FallbackWarning, stacklevel=3)
+
+
+def option(name: str, value: object = None) -> str:
+    """An option as the caller would write it: `missing=['-9']` in Python, and `--missing -9` in a command."""
+    if isinstance(value, list):
+        value = list(dict.fromkeys(value))[:_MOST_ADVISED]
+    if not Caller.is_command:
+        return f"{name}=" if value is None else f"{name}={value!r}"
+    flag = ("--no-" if value is False else "--") + name.replace("_", "-")
+    if isinstance(value, dict):
+        value = [f"{key}={each}" for key, each in value.items()]
+    elif isinstance(value, tuple):  # a range
+        value = "-".join(str(each or "") for each in value)
+    if value is None or isinstance(value, bool):
+        return flag
+    return " ".join(f"{flag} {shlex.quote(str(x))}" for x in (value if isinstance(value, list) else [value]))
 
 
 def describe(error: BaseException) -> str:

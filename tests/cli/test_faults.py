@@ -223,3 +223,18 @@ __main__.main()
 """
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as job:
         assert job.wait(timeout=20) == 143
+
+
+@posix
+def test_a_full_temporary_folder_is_named(python):
+    import resource
+
+    Path("scratch").mkdir()
+    done = python(
+        *["-m", "torchhw", "regress", "fit", "-", "--target", "y"],
+        input="x,y\n" + "1,2\n" * 50_000,
+        env=os.environ | {"TMPDIR": str(Path("scratch").resolve())},
+        check=False,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)),
+    )
+    assert done.returncode == 1 and "scratch: cannot write" in done.stderr and "TMPDIR" in done.stderr

@@ -51,7 +51,9 @@ def test_a_long_report_is_cut_and_a_warning_is_a_plain_line(cli, recwarn):
 def test_a_level_that_looks_missing_is_kept_on_request_and_then_predicted(cli):
     Path("t.csv").write_text("region,y\nAS,1\nAS,3\nEU,5\nEU,7\nNA,10\nNA,12\n")
     command = ["regress", "fit", "t.csv", "--target", "y", "--categorical", "region", "--out", "m"]
-    assert "line 6: region is missing; if 'NA' is a level, give --literal NA" in cli(*command, as_json=False)
+    assert "lines (6, 7): region is missing; if 'NA' is a level, give --literal NA" in cli(
+        *command, as_json=False
+    )
     assert cli(*command, "--literal", "NA")["rows"] == 6
     assert cli("regress", "predict", "m", "t.csv")["predictions"] == pytest.approx([2, 2, 6, 6, 11, 11])
 
@@ -117,3 +119,36 @@ def test_without_a_header_a_last_target_may_be_left_off(cli):
     Path("new.csv").write_text("10\n20\n")
     cli("regress", "fit", "t.csv", "--target", 2, "--out", "m")
     assert cli("regress", "predict", "m", "new.csv")["predictions"] == pytest.approx([21, 41])
+
+
+def test_repeated_lists_of_columns_are_joined(cli):
+    Path("t").write_text("a,b,c,y\n1,1,1,2\n2,1,2,3\n1,2,2,5\n2,2,1,7\n2,2,2,6\n")
+    fit = ("regress", "fit", "t", "--target", "y")
+    assert list(cli(*fit, "--inputs", "a", "--inputs", "b", "--out", "m")["coefficients"]) == ["1", "a", "b"]
+    assert list(cli(*fit, "--categorical", "a", "--categorical", "b,c")["levels"]) == ["a", "b", "c"]
+    assert list(cli("regress", "predict", "m", "t", "--keep", "c", "--keep", "y")["kept"]) == ["c", "y"]
+
+
+def test_the_table_comes_first_and_skips_are_counted_by_their_reason(cli):
+    rows = (
+        [f"{n % 9},g{n % 12},{n % 7}" for n in range(60)] + [",g1,1"] * 11_000 + ["1,g1,x", "1,g1,z", "1,,1"]
+    )
+    Path("t").write_text("\n".join(["x,g,y", *rows]))
+    fit = ("regress", "fit", "t", "--target", "y", "--inputs", "x,g")
+    lines = cli(*fit, as_json=False).splitlines()
+    assert lines[0].startswith("Fit of y to 60 rows") and len(lines) < 32
+    assert "Skipped 11,000 lines (62, 63, 64, 65, 66, …): x is missing or infinite" in lines
+    assert cli(*fit)["skipped_reasons"] == {
+        "x is missing or infinite": 11_000,
+        "y is not a number": 2,
+        "g is missing": 1,
+    }
+
+
+def test_the_options_of_descent_have_a_section_of_their_own(cli):
+    usual, descent = cli("regress", "fit", "--help", as_json=False).split("Gradient descent:")
+    assert (
+        "--exposure" in usual
+        and "--epochs" not in usual
+        and "--epochs" in descent.split("Reading the table:")[0]
+    )

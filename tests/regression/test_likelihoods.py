@@ -94,7 +94,7 @@ def test_robust_errors_say_why_they_are_not_defined():
     assert lone.standard_errors_ is None and "single row" in lone.no_uncertainty_
     with pytest.warns(FitWarning, match="robust.*ridge"):
         Regressor(errors="robust", ridge=1).fit([1, 2, 3], [1, 3, 4])
-    with pytest.raises(InputError, match="classical, robust"):
+    with pytest.raises(InputError, match="classical, quasi, robust"):
         Regressor(errors="HC3").fit([1, 2, 3], [1, 3, 4])
 
 
@@ -104,9 +104,9 @@ def test_without_an_intercept_or_with_a_redundant_term(loss):
     x = terms[:, 1] - 2000
     assert Regressor(loss=loss, fit_intercept=False).fit(x, y).coef_ == close(glm(loss, x, y).params)
     every_level = np.c_[terms[:, 1], frame.shop == "a", terms[:, 2:]]
-    model = Regressor(loss=loss, fit_intercept=False).fit(frame, y)
+    model = Regressor(loss=loss, fit_intercept=False, errors="classical").fit(frame, y)
     assert model.standard_errors_[1:] == close(glm(loss, every_level, y).bse)
-    model = Regressor(loss=loss).fit(frame.assign(twice=2 * frame.year), y)
+    model = Regressor(loss=loss, errors="classical").fit(frame.assign(twice=2 * frame.year), y)
     assert model.dependent_ == {"twice": ["year"]}
     assert model.standard_errors_[:4] == close(glm(loss, terms, y).bse)
 
@@ -356,7 +356,8 @@ def test_the_command_reports_outcomes_ratios_and_the_scale(cli):
 def test_held_out_rows_are_scored_and_not_fitted(loss):
     frame, _, y = examples(loss)
     frame.assign(y=y).to_csv("t.csv", index=False)
-    fit = fit_table(read_table("t.csv"), "y", ["year"], Regressor(loss=loss, folds=3), holdout=0.3)
+    model = Regressor(loss=loss, folds=3, errors="classical")
+    fit = fit_table(read_table("t.csv"), "y", ["year"], model, holdout=0.3)
     (inputs, targets), (held, held_targets) = fit.training, fit.held_out
     assert fit.model.standard_errors_ == close(glm(loss, sm.add_constant(inputs), targets).bse)
     assert fit.holdout_loss == pytest.approx(fit.model.mean_loss(held, held_targets))

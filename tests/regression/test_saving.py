@@ -60,6 +60,23 @@ def test_version_3():
     assert model.predict_interval(frame) == pytest.approx(theirs.get_prediction().conf_int())
 
 
+def test_version_4():
+    """Counts with an exposure, and the errors that allow for their dispersion."""
+    model, years = Regressor.load(STORED / "regression-4.safetensors"), np.array([1, 2, 1, 4, 1, 3, 1, 2])
+    terms = np.c_[np.ones(8), DAYS, FRAME.shop == "café"]
+    theirs = sm.GLM(SOLD.to_numpy(), terms, sm.families.Poisson(), exposure=years).fit(tol=1e-13)
+    assert model.predict(FRAME[["day", "shop"]]) == pytest.approx(theirs.fittedvalues / years)
+    assert model.standard_errors_ == pytest.approx(theirs.bse * (theirs.pearson_chi2 / 5) ** 0.5)
+    assert (model.exposure_name_, model.aic_) == ("years", pytest.approx(theirs.aic))
+
+
+def test_counts_of_version_3_keep_their_classical_errors():
+    model, terms = Regressor.load(STORED / "regression-3-counts.safetensors"), np.c_[np.ones(8), DAYS]
+    theirs = sm.GLM(SOLD.to_numpy() ** 2, terms, sm.families.Poisson()).fit(tol=1e-13)
+    assert model.standard_errors_ == pytest.approx(theirs.bse)
+    assert model.aic_ is None and "AIC" not in repr(model.summary())
+
+
 def test_models_that_gave_the_base_level_no_weight_predict_as_they_were_fitted():
     """Both lack an intercept. In the second, staff is twice tills, a relation that its file lacks."""
     terms = np.c_[DAYS, FRAME.shop == "café", FRAME.tills, FRAME.sale]
@@ -148,7 +165,7 @@ def test_any_setting_of_a_wrong_type_is_damage():
     groups = [described, described["params"], described["results"], described["uncertainty"]]
     for group, name in [(each, key) for each in groups for key in each]:
         right = group[name]
-        is_text = isinstance(right, str) or name in ("no_uncertainty_", "categorical")
+        is_text = isinstance(right, str) or name in ("no_uncertainty_", "categorical", "exposure_name_")
         for wrong in ([[2.5]], 2.5 if is_text else "no"):
             group[name] = wrong
             save_file(arrays, "bad", metadata | {"settings": json.dumps(described)})

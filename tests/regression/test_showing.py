@@ -38,7 +38,7 @@ def test_a_table_fit_shows_users_names_as_text():
     fit = fit_table(read_table("t.csv"), "<i>y")
     lines, html = repr(fit).splitlines(), fit._repr_html_()
     assert [line.split()[:2] for line in lines[2:4]] == [["1", "1"], ["<b>x", "2"]]
-    assert lines[-2:] == ["Lines skipped: 1; see .skipped.", "Columns left out: 1; see .ignored."]
+    assert lines[-2].startswith("Left out column note: it has 3") and lines[-1].startswith("Skipped line")
     assert "&lt;b&gt;x" in html and "<b>x" not in html and "<i>" not in html
     assert [axes.get_title() for axes in fit.plot().axes] == ["Fit", "Residuals"]
 

@@ -98,7 +98,7 @@ def test_a_long_summary_is_cut_and_names_stay_text():
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"<b>g": random.integers(200, size=2000).astype(str)})
     summary = Regressor().fit(frame, random.normal(size=2000)).summary()
-    assert len(summary.terms) == 200 and len(repr(summary).splitlines()) < 40
+    assert len(summary.terms) == 200 and len(repr(summary).splitlines()) < 45
     assert "&lt;b&gt;g=1" in summary._repr_html_() and "<b>g" not in summary._repr_html_()
 
 

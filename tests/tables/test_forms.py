@@ -60,7 +60,7 @@ def test_workbooks(path, decimal):
 
 def test_a_sheet_is_picked_by_the_user_where_two_would_do(cli):
     write_workbook("t.xlsx", {"Old": [["x", "y"], [1, 1], [2, 2]], "New": SHEET})
-    with pytest.raises(InputError, match="'Old', 'New'; pick one with --sheet"):
+    with pytest.raises(InputError, match="'Old', 'New'; pick one with sheet="):
         read_table("t.xlsx", ["y"])
     with pytest.raises(InputError, match="no sheet 'Next'"):
         read_table("t.xlsx", sheet="Next")
@@ -117,9 +117,9 @@ def test_files_and_options_that_do_not_fit():
     with zipfile.ZipFile("z", "w") as archive:
         archive.write("t")
     for path, options, cause in [
-        ("t", {"sheet": 1}, "--sheet does not apply"),
-        ("p", {"header_line": 1}, "--header-line does not apply"),
-        ("t", {"lines": (3, 2)}, "--lines"),
+        ("t", {"sheet": 1}, "sheet= does not apply"),
+        ("p", {"header_line": 1}, "header_line= does not apply"),
+        ("t", {"lines": (3, 2)}, "lines="),
         ("t", {"lines": (30, None)}, "no line 30"),
         ("cut", {}, "damaged Parquet"),
         ("z", {}, "archive"),
@@ -189,7 +189,7 @@ def test_an_offset_is_taken_away(more):
 
 def test_ambiguous_dates_are_refused():
     for cells, cause in [
-        (["01/01/1970", "01/02/1970"], "'01/02/1970' on line 3 is ambiguous.*--dates"),
+        (["01/01/1970", "01/02/1970"], "'01/02/1970' on line 3 is ambiguous.*dates="),
         (["13/01/1970", "01/13/1970"], "on line 3 is not a date in the order dmy"),
         (["24-01-15"], "ambiguous"),
     ]:

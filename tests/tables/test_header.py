@@ -1,6 +1,7 @@
 """A file gives the right fit, or a refusal that names the line and the option: never another answer."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -73,7 +74,7 @@ BY_NUMBER = {"target": "3", "inputs": "2"}
     [
         ("x,y\n1,3,8\n2,5,1\n3,7,4\n", {}, 1, "--no-row-names", 3),
         ("x,y\n8,1,3\n1,2,5\n4,3,7\n", {}, 1, "--row-names", 3),
-        ("60,125 121,25\n70,125 141,25\n", {"target": "2", "inputs": "1"}, 1, "--separator space", 2),
+        ("60,125 121,25\n70,125 141,25\n", {"target": "2", "inputs": "1"}, 1, "--separator ' '", 2),
         ("x,y,z\n1,1,3,8\n2,2,5,\n3,4,9,1\n", {}, 1, "--row-names", 3),
         ("n,x,y\na,1,3,8\nb,2,5,1\nc,3,7,4\n", {}, 1, "--no-row-names", 3),
         ("x y st. dev\n1 3 0.1\n2 5 0.1\n3 7 0.1\n", {}, 1, "--no-row-names", 3),
@@ -108,7 +109,7 @@ BY_NUMBER = {"target": "3", "inputs": "2"}
 def test_a_refusal_names_the_line_and_the_option_that_settles_it(fit, text, columns, line, cure, rows):
     with pytest.raises(InputError, match=rf"line {line}\b.*{cure}"):
         fit(text, **columns)
-    result = fit(text, *cure.split(), **columns)
+    result = fit(text, *shlex.split(cure), **columns)
     assert (weights(result), result["rows"]) == (pytest.approx([1, 2]), rows)
 
 
@@ -235,8 +236,8 @@ def test_any_ordinary_table_is_read_rightly_or_refused(written):
         x, y = map(table.find, wanted)
         (batch,) = table.batches(numbers=[x, y], skip_totals=True)
     except InputError as error:
-        event(f"refused: {re.findall('--[a-z-]+', str(error))[:1]}")
-        assert re.search(r"line \d+.*--\w+", str(error))
+        event(f"refused: {re.findall('[a-z_]+=', str(error))[:1]}")
+        assert re.search(r"line \d+.*\w+=", str(error))
         return
     usable = batch.is_usable
     assert dict(zip(batch.lines[usable], batch.numbers[x][usable])) == rows

@@ -121,7 +121,8 @@ def test_only_a_last_total_is_ever_dropped(rows):
     try:
         skipped = fit_table(read_table("t", ["x", "y"]), "y", ["x"]).skipped
     except InputError as error:
-        assert "--skip" in str(error) and "--literal" in str(error)
+        assert "skip=" in str(error) and "literal=" in str(error)
+        assert any(label in ("Total", "All total", "Mean") for label, _, _ in rows)
         return
     assert not skipped or (list(skipped), rows[-1][0]) == ([len(rows) + 1], "Total")
 
@@ -418,3 +419,75 @@ def test_an_order_of_dates_is_not_ignored_because_an_unused_column_has_dates(fit
     rows = "on,x,y " + " ".join(f"2020-01-0{y},{x},{y}" for y, x in enumerate(cells.split(), 1))
     with pytest.raises(InputError, match="Write the dates like 2024-01-31"):
         fit(rows, "--dates", "ymd")
+
+
+def test_open_age_groups_are_no_negative_numbers_but_a_ledgers_debits_are(fit):
+    ages = "x,y " + " ".join(
+        f"{age}-,{y + extra}" for y, age in enumerate((50, 55, 60)) for extra in (0, 0.1)
+    )
+    assert fit(ages)["levels"] == {"x": ["50-", "55-", "60-"]}
+    assert_fits(fit("x,y 2.50-,1 1.00,3 4.25,4 0.75-,2"), [(-2.5, 1), (1, 3), (4.25, 4), (-0.75, 2)])
+
+
+@pytest.mark.parametrize("bound", ["2+", "2-", "<2", "3-5", "2 or more"])
+def test_a_bound_among_numbers_is_asked_about(fit, bound):
+    rows = "x,y\n" + "".join(f"{x},{y}\n" for y, x in enumerate(["0", "1", bound] * 4))
+    with pytest.raises(InputError, match=f"line 4 has '{re.escape(bound)}'") as error:
+        fit(rows)
+    as_category, skipping = (fit(None, *advice(error, each)) for each in ("--categorical", "--missing"))
+    assert (as_category["rows"], len(as_category["levels"]["x"]), skipping["rows"]) == (12, 3, 8)
+
+
+def test_numbers_with_units_are_shown_with_their_line(fit):
+    with pytest.raises(InputError, match=r"'x' is not numeric \(line 3 has '125 b'\)"):
+        fit("x,y\n3,1\n125 b,2\n39 mm,3\n40 mm,5\n41 mm,4\n")
+
+
+@pytest.mark.parametrize(
+    "rows", ["default,20,1 premium,10,0 basic,5,1", "default,a,yes premium,b,no basic,a,no"]
+)
+def test_a_value_that_spells_the_targets_name_is_no_header(rows):
+    Path("t").write_text(f"plan,balance,default {rows}".replace(" ", "\n"))
+    table = read_table("t", ["default"])
+    assert (table.names, table.lines.tolist()) == (["plan", "balance", "default"], [2, 3, 4])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_label_that_recurs_among_ordinary_rows_is_a_level(fit, seed):
+    random = np.random.default_rng(seed)
+    labels = [*random.choice(["AML", "ALL", "CML"], 59), "ALL"]
+    frame = pd.DataFrame(random.integers(2, size=(60, 4)), pd.Index(labels, name="kind"), [*"abxy"])
+    result = fit(frame.to_csv(), inputs=None)
+    assert (result["rows"], result["notes"], result["levels"]["kind"]) == (60, {}, ["ALL", "AML", "CML"])
+
+
+def test_subtotals_that_recur_are_still_asked_about(fit):
+    sections = " ".join(f"a,{n},{2 * n} b,1,{n} All,{n + 1},{3 * n}" for n in range(1, 6))
+    with pytest.raises(InputError, match="looks like a total"):
+        fit(f"shop,x,y {sections}")
+
+
+@pytest.mark.parametrize("code", [-200, -50, 300])
+@pytest.mark.parametrize("block_bytes", [None, 200])
+def test_a_far_value_that_recurs_is_asked_about(fit, code, block_bytes, monkeypatch):
+    if block_bytes:
+        monkeypatch.setattr(text_file, "BLOCK_BYTES", block_bytes)
+    points = [(round(x, 2), round(4.8 * x, 2)) for x in np.random.default_rng(0).uniform(0, 12, 150)]
+    rows = [f"{code if number % 40 == 39 else x},{y}" for number, (x, y) in enumerate(points)]
+    with pytest.raises(InputError, match=f"line 41: x is {code}, which is far") as error:
+        fit(" ".join(["x,y", *rows]))
+    assert fit(None, *advice(error, "--missing"))["coefficients"]["x"] == pytest.approx(4.8, rel=1e-3)
+    assert fit(None, *advice(error, "--literal"))["rows"] == 150
+
+
+@pytest.mark.parametrize(
+    "xs", [[1, 2, 10, 1000] * 5, [0] * 9 + [*range(990, 1010)], [-200, *range(12)], [-1, 0, 1] * 5]
+)
+def test_doses_zeros_and_a_single_outlier_are_fitted(fit, xs):
+    assert fit(" ".join(["x,y", *(f"{x},{y % 7}" for y, x in enumerate(xs))]))["rows"] == len(xs)
+
+
+@pytest.mark.parametrize("options", [(), ("--literal", "-")])
+def test_plus_and_minus_are_two_levels(fit, options):
+    result = fit("x,y +,3 -,1 +,5 -,1 +,4 -,1", *options, inputs=None)
+    assert result["coefficients"] == pytest.approx({"1": 4, "x=-": -3})

@@ -12,7 +12,7 @@ from torchhw import __version__
 from torchhw.cli import demo, devices, landscape, lm, regress
 from torchhw.cli.options import group
 from torchhw.cli.output import printable
-from torchhw.errors import InputError
+from torchhw.errors import Caller, InputError
 
 # torch's CPU allocator raises a plain RuntimeError. It has the first text on POSIX, the second on Windows.
 _ALLOCATOR_MESSAGES = ("can't allocate memory", "not enough memory")
@@ -34,11 +34,13 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    pass
+    Caller.is_command = True
+    context.call_on_close(lambda: setattr(Caller, "is_command", False))
 
 
 def run() -> None:

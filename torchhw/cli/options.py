@@ -1,20 +1,12 @@
-"""The options that several commands share, so that each has one name and one meaning.
+"""The options that several commands share, so that each has one name and one meaning."""
 
-The general options come first, and then those that say how to read a table.
-"""
-
-import csv
-import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from torchhw.errors import InputError
-
-if TYPE_CHECKING:
-    from torchhw.tables.table import Table
 
 RUNS = Path("runs")
 
@@ -47,50 +39,6 @@ def lower(value: str | None) -> str | None:
     return value and value.lower()
 
 
-def _separator(value: str | None) -> str | None:
-    return {"tab": "\t", "\\t": "\t", "space": " "}.get(value or "", value)
-
-
-TablePaths = Annotated[
-    list[Path],
-    Argument(
-        metavar="TABLE...",
-        help="Text, a workbook or Parquet; - is standard input. Several must have the same columns.",
-    ),
-]
-Separator = Annotated[
-    str | None, Option(help="One character, tab or space. Default: found from the file.", callback=_separator)
-]
-Decimal = Annotated[str | None, Option(help="The decimal mark, . or , Default: found from the file.")]
-HeaderLine = Annotated[
-    int | None, Option(help="The header's line, or 0 for none. Default: found from the file.")
-]
-Lines = Annotated[str | None, Option(metavar="A-B", help="Read only these lines, such as 5-80 or 81-.")]
-RowNames = Annotated[
-    bool | None, Option(help="Under a short header, whether the first columns are those without a name.")
-]
-Quotes = Annotated[
-    bool | None, Option(help='Whether " encloses cells. Default: yes, unless it takes in rows.')
-]
-Missing = Annotated[
-    list[str] | None,
-    Option(metavar="CODE", help="A code for a missing value, such as -999. Repeat for more."),
-]
-Skip = Annotated[
-    list[str] | None,
-    Option(metavar="LABEL", help="Leave out the rows with this label, such as Subtotal. Repeat for more."),
-]
-LiteralCells = Annotated[
-    list[str] | None,
-    Option(metavar="CELL", help="A cell that is data, such as a region NA or a real -999. Repeat for more."),
-]
-Sheet = Annotated[str | None, Option(help="A workbook's sheet: its name, or its number from 1.")]
-Dates = Annotated[
-    str | None,
-    Option(help="The order in dates such as 01/02/2024 or 20240201: dmy, mdy or ymd.", callback=lower),
-]
-
-
 def numbers(text: str | None, option: str) -> tuple[float, ...] | None:
     """Read an option's numbers. They have commas or spaces between them, and may be in brackets."""
     if text is None:
@@ -99,23 +47,3 @@ def numbers(text: str | None, option: str) -> tuple[float, ...] | None:
         return tuple(map(float, text.strip("()[] ").replace(",", " ").split()))
     except ValueError:
         raise InputError(f"{option} takes numbers with commas between them; got {text!r}") from None
-
-
-def line_range(text: str | None) -> tuple[int, int | None] | None:
-    """Read the value of `--lines` as the first and last line. An open end is None."""
-    if text is None:
-        return None
-    if not (ends := re.fullmatch(r"(\d*)-(\d*)", text.strip())):
-        raise InputError(f"--lines must be two line numbers, such as 5-80 or 81-; got {text!r}")
-    return int(ends[1] or 1), int(ends[2]) if ends[2] else None
-
-
-def split_names(names: str | None) -> list[str]:
-    """Split `A,B` into names. It is read as a row of CSV, so a name with a comma can be put in quotes."""
-    cells = next(csv.reader([(names or "").replace("\n", " ")], skipinitialspace=True), [])
-    return [cell for cell in cells if cell]
-
-
-def column_names(names: str | None, table: "Table") -> list[str]:
-    """The names in `A,B`. If the whole text is one column's name, it is not split at its commas."""
-    return [names] if names and names in table.names else split_names(names)

@@ -2,38 +2,13 @@
 
 import os
 import warnings
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from torchhw.cli.options import (
-    Dates,
-    Decimal,
-    Device,
-    Encoding,
-    HeaderLine,
-    Json,
-    Lines,
-    LiteralCells,
-    Logdir,
-    Lr,
-    Missing,
-    Model,
-    Plot,
-    Quotes,
-    RowNames,
-    Seed,
-    Separator,
-    Sheet,
-    Skip,
-    TablePaths,
-    column_names,
-    group,
-    line_range,
-    lower,
-    split_names,
-)
+from torchhw.cli.options import Device, Json, Logdir, Model, Plot, Seed, group, lower
 from torchhw.cli.output import (
     check_outputs,
     curves_note,
@@ -43,7 +18,8 @@ from torchhw.cli.output import (
     show,
     written_note,
 )
-from torchhw.cli.regress_report import emit_predictions, fit_json, fit_lines
+from torchhw.cli.regress_report import emit_predictions, fit_json
+from torchhw.cli.table_options import InSections, TablePaths, reads_a_table, split_names
 from torchhw.errors import InputError
 from torchhw.runtime.ranks import Ranks, torchrun_group
 
@@ -51,6 +27,7 @@ if TYPE_CHECKING:
     from torchhw.regression import Table
 
 app = group("Regression on a table.", "torchhw regress fit cars.csv --target mpg")
+_of_descent = partial(Option, rich_help_panel="Gradient descent")
 
 
 @app.callback()
@@ -60,26 +37,34 @@ def _before_numpy_loads() -> None:
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
 
 
-@app.command(epilog="Example: torchhw regress fit cars.csv --target mpg --inputs weight,power --degree 2")
+@app.command(
+    cls=InSections,
+    epilog="Example: torchhw regress fit cars.csv --target mpg --inputs weight,power --degree 2",
+)
+@reads_a_table
 def fit(
+    reading: dict[str, Any],
     paths: TablePaths,
     target: Annotated[
         str, Option(help="The column to predict: its name, its number from 1, or a formula such as log(y).")
     ],
     inputs: Annotated[
-        str | None,
+        list[str] | None,
         Option(
             help="Columns or formulas, as A,log(B),A*B. Default: the other numbers, categories and booleans."
         ),
     ] = None,
     categorical: Annotated[
-        str | None, Option(help="Columns to take as categories whatever they hold, as A,B.")
+        list[str] | None, Option(help="Columns to take as categories whatever they hold, as A,B.")
     ] = None,
     base: Annotated[
         list[str] | None,
         Option(metavar="COLUMN=LEVEL", help="The level that the others are compared with. Repeat for more."),
     ] = None,
     weights: Annotated[str | None, Option(help="The column of each row's weight.")] = None,
+    exposure: Annotated[
+        str | None, Option(help="For poisson, the column of each count's time or size.")
+    ] = None,
     degree: Annotated[
         str, Option(metavar="N|auto", help="The polynomial's degree; auto cross-validates.", callback=lower)
     ] = "1",
@@ -87,7 +72,6 @@ def fit(
         int | None, Option(help="Cross-validate on this many folds. Default: 5 for --degree auto.")
     ] = None,
     ridge: Annotated[float, Option(help="The penalty on the squared weights of standardised inputs.")] = 0.0,
-    method: Annotated[str, Option(help="auto, exact, bgd or mbgd.", callback=lower)] = "auto",
     loss: Annotated[
         str,
         Option(help="squared, quartic, logistic for two outcomes, or poisson for counts.", callback=lower),
@@ -98,31 +82,21 @@ def fit(
     errors: Annotated[
         str,
         Option(
-            help="The standard errors: classical, or robust if the noise differs between rows.",
+            help="The standard errors: classical, quasi, or robust if the noise differs between rows. "
+            "auto is quasi for poisson, and otherwise classical.",
             callback=lower,
         ),
-    ] = "classical",
+    ] = "auto",
     intercept: Annotated[bool, Option(help="Fit a constant term.")] = True,
     holdout: Annotated[float, Option(help="The share of the rows to score but not fit, such as 0.2.")] = 0.0,
     compare_degrees: Annotated[bool, Option("--compare-degrees", help="Fit each lower degree too.")] = False,
-    lr: Lr = None,
-    epochs: Annotated[int | None, Option(help="Stop descent after this many epochs.")] = None,
-    decay: Annotated[float, Option(help="Epoch t's step size is lr * exp(-decay * t).")] = 0.0,
-    batch_size: Annotated[int, Option(help="Rows in each batch of mbgd.")] = 32,
+    method: Annotated[str, _of_descent(help="auto, exact, bgd or mbgd.", callback=lower)] = "auto",
+    lr: Annotated[float | None, _of_descent(help="The step size.")] = None,
+    epochs: Annotated[int | None, _of_descent(help="Stop descent after this many epochs.")] = None,
+    decay: Annotated[float, _of_descent(help="Epoch t's step size is lr * exp(-decay * t).")] = 0.0,
+    batch_size: Annotated[int, _of_descent(help="Rows in each batch of mbgd.")] = 32,
     out: Annotated[Path | None, Option(help="The model file to write.")] = None,
     plot: Plot = None,
-    encoding: Encoding = None,
-    separator: Separator = None,
-    decimal: Decimal = None,
-    header_line: HeaderLine = None,
-    lines: Lines = None,
-    row_names: RowNames = None,
-    quotes: Quotes = None,
-    missing: Missing = None,
-    skip: Skip = None,
-    literal: LiteralCells = None,
-    dates: Dates = None,
-    sheet: Sheet = None,
     logdir: Logdir = None,
     device: Device = "cpu",
     seed: Seed = 0,
@@ -134,23 +108,8 @@ def fit(
     check_outputs(out, plot, reads=tuple(paths))
     if link == "identity" and loss in ("logistic", "poisson"):
         raise InputError(f"the {loss} loss has a link of its own, and not the identity; leave out --link")
-    wanted = [target, *split_names(inputs), *split_names(categorical), *([weights] if weights else [])]
-    data = read_table(
-        paths,
-        wanted,
-        encoding=encoding,
-        separator=separator,
-        decimal=decimal,
-        header_line=header_line,
-        lines=line_range(lines),
-        row_names=row_names,
-        quotes=quotes,
-        missing=missing or (),
-        dates=dates,
-        sheet=sheet,
-        skip=skip or (),
-        literal=literal or (),
-    )
+    wanted = [target, *split_names(inputs), *split_names(categorical), *filter(None, (weights, exposure))]
+    data = read_table(paths, wanted, **reading)
     folder = new_run(logdir, "regress-fit")
     reported_below = warnings.catch_warnings(action="ignore", category=FitWarning)
     with reporting(folder) as callback, torchrun_group(device) as distributed, reported_below:
@@ -172,7 +131,7 @@ def fit(
             errors=errors,
         )
         names = None if inputs is None else _inputs(inputs, data)
-        categories = column_names(categorical, data)
+        categories = split_names(categorical, data)
         fitted = fit_table(
             data,
             target,
@@ -184,6 +143,7 @@ def fit(
             categories,
             weights,
             _bases(base or [], data),
+            exposure,
         )
     if not Ranks.current().is_first:
         return
@@ -197,13 +157,13 @@ def fit(
         show(True, fit_json(fitted) | {"encoding": data.encoding, "logdir": folder}, [])
     else:
         notes = [*written_note(out, plot), *curves_note(folder)]
-        show(False, {}, [*encoding_note(paths, data.encoding), *fit_lines(fitted), *notes])
+        show(False, {}, [*encoding_note(paths, data.encoding), *repr(fitted).split("\n"), *notes])
 
 
-def _inputs(typed: str, table: "Table") -> list[str]:
+def _inputs(typed: list[str], table: "Table") -> list[str]:
     """The names and formulas in `A,B`. The comma in a formula such as max(A,B) does not split it."""
     names: list[str] = []
-    for name in column_names(typed, table):
+    for name in split_names(typed, table):
         if names and names[-1].count("(") > names[-1].count(")") and names[-1] not in table.names:
             name = f"{names.pop()},{name}"
         names.append(name)
@@ -223,27 +183,20 @@ def _bases(settings: list[str], table: "Table") -> dict[str, str]:
     return bases
 
 
-@app.command(epilog="Example: torchhw regress predict cars.safetensors new-cars.csv --out predictions.csv")
+@app.command(
+    cls=InSections,
+    epilog="Example: torchhw regress predict cars.safetensors new-cars.csv --out predictions.csv",
+)
+@reads_a_table
 def predict(
+    reading: dict[str, Any],
     model: Model,
     paths: TablePaths,
-    keep: Annotated[str | None, Option(help="Columns to carry over, as A,B.")] = None,
+    keep: Annotated[list[str] | None, Option(help="Columns to carry over, as A,B.")] = None,
     interval: Annotated[
         float | None, Option(help="Add the bounds of an interval of this level, such as 0.95.")
     ] = None,
     out: Annotated[Path | None, Option(help="Write the CSV here, not to standard output.")] = None,
-    encoding: Encoding = None,
-    separator: Separator = None,
-    decimal: Decimal = None,
-    header_line: HeaderLine = None,
-    lines: Lines = None,
-    row_names: RowNames = None,
-    quotes: Quotes = None,
-    missing: Missing = None,
-    skip: Skip = None,
-    literal: LiteralCells = None,
-    dates: Dates = None,
-    sheet: Sheet = None,
     as_json: Json = False,
 ) -> None:
     """Predict each row of a table, as CSV. A row that cannot be predicted gets an empty prediction."""
@@ -256,21 +209,7 @@ def predict(
     wanted = [*getattr(loaded, "feature_names_in_", []), *split_names(keep)]
     # The model's own levels are data, even one such as NA that looks like a missing value.
     levels = {str(level).strip() for each in loaded.levels_.values() for level in each}
-    data = read_table(
-        paths,
-        wanted,
-        encoding=encoding,
-        separator=separator,
-        decimal=decimal,
-        header_line=header_line,
-        lines=line_range(lines),
-        row_names=row_names,
-        quotes=quotes,
-        missing=missing or (),
-        dates=dates,
-        sheet=sheet,
-        skip=skip or (),
-        literal=[*(literal or ()), *(levels - {"", *(missing or ()), *(skip or ())})],
-    )
-    batches = predict_batches(loaded, data, column_names(keep, data), interval)
+    reading["literal"] = [*reading["literal"], *(levels - {"", *reading["missing"], *reading["skip"]})]
+    data = read_table(paths, wanted, **reading)
+    batches = predict_batches(loaded, data, split_names(keep, data), interval)
     emit_predictions(batches, loaded, data, out, as_json)

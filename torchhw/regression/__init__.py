@@ -15,12 +15,13 @@ if TYPE_CHECKING:
     from torchhw.regression.descent.textbook import bgd as bgd
     from torchhw.regression.descent.textbook import mbgd as mbgd
     from torchhw.regression.errors import FitWarning as FitWarning
-    from torchhw.regression.from_table.fit import Rows as Rows
-    from torchhw.regression.from_table.fit import TableFit as TableFit
     from torchhw.regression.from_table.fit import fit_table as fit_table
     from torchhw.regression.from_table.predict import Predictions as Predictions
     from torchhw.regression.from_table.predict import predict_batches as predict_batches
     from torchhw.regression.from_table.predict import predict_table as predict_table
+    from torchhw.regression.from_table.table_fit import Rows as Rows
+    from torchhw.regression.from_table.table_fit import TableFit as TableFit
+    from torchhw.regression.inference import InputTest as InputTest
     from torchhw.regression.model import RegressionModel as RegressionModel
     from torchhw.regression.polynomials import polynomial_features as polynomial_features
     from torchhw.regression.polynomials import term_names as term_names

@@ -7,10 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from torchhw.errors import InputError
 from torchhw.regression.columns import Columns, Schema, columns_to_fit
-from torchhw.regression.inputs import as_row_weights, as_vector, require_row_weights, require_same_order
+from torchhw.regression.inputs import (
+    as_row_weights,
+    as_vector,
+    require_finite,
+    require_row_weights,
+    require_same_order,
+)
 
 HELD_OUT = -1  # the number of the part that is scored but not fitted; the folds count from 0
+EXPOSURE_RULE = "an exposure cannot be negative, or 0 beside a count above 0"
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +31,8 @@ class Batch:
         weights: Each row's weight. By default 1.
         parts: For each row, -1 if it is held out, and otherwise its fold. By default 0.
         is_dealt: Whether `parts` already assigns the folds. If not, the fit assigns them at random.
+        exposures: Each count's exposure t, if it has one. The targets are then y / t, and the weights have
+            been multiplied by t, which gives the same Poisson loss as the mean t exp(z) does.
 
     Example:
         >>> from torchhw.regression import Batch
@@ -36,6 +46,7 @@ class Batch:
     weights: np.ndarray | None = None
     parts: np.ndarray | None = None
     is_dealt: bool = False
+    exposures: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -45,6 +56,7 @@ class Batch:
         sample_weight: Any = None,
         names: Sequence[str] | None = None,
         categorical: Sequence[str | int] = (),
+        exposure: Any = None,
     ) -> "Batch":
         """Make a batch from the same arguments that `Regressor.fit` takes.
 
@@ -54,10 +66,14 @@ class Batch:
             sample_weight: Each row's weight.
             names: The names of X's columns. By default a data frame's own.
             categorical: More columns to take as categories, by name or by position from 0.
+            exposure: Each count's exposure.
         """
         inputs = columns_to_fit(X, names, categorical)
-        require_same_order(X=X, y=y, sample_weight=sample_weight)
-        return cls(inputs, as_vector(y, "y", len(inputs)), as_row_weights(sample_weight, len(inputs)))
+        require_same_order(X=X, y=y, sample_weight=sample_weight, exposure=exposure)
+        rows = cls(inputs, as_vector(y, "y", len(inputs)), as_row_weights(sample_weight, len(inputs)))
+        return (
+            rows if exposure is None else with_exposures(rows, as_vector(exposure, "exposure", len(inputs)))
+        )
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -68,8 +84,9 @@ class Batch:
         Args:
             rows: A slice, a mask, or an array of row numbers.
         """
-        weights, parts = (None if each is None else each[rows] for each in (self.weights, self.parts))
-        return Batch(self.inputs.take(rows), self.targets[rows], weights, parts, self.is_dealt)
+        optional = (self.weights, self.parts, self.exposures)
+        weights, parts, exposures = (None if each is None else each[rows] for each in optional)
+        return Batch(self.inputs.take(rows), self.targets[rows], weights, parts, self.is_dealt, exposures)
 
     def counted(self) -> "Batch":
         """This batch without its rows of weight 0, which have no effect on a fit."""
@@ -97,6 +114,23 @@ class Batch:
         return self.take(self.parts == number)
 
 
+def with_exposures(rows: Batch, exposures: np.ndarray) -> Batch:
+    """The rows as rates. One with no exposure and no count says nothing, and gets the weight 0."""
+    require_finite(exposure=exposures, y=rows.targets)
+    if (is_impossible := impossible_exposures(exposures, rows.targets)).any():
+        row = is_impossible.argmax()
+        raise InputError(f"exposure is {exposures[row]:g} at row {row}, counting from 0, but {EXPOSURE_RULE}")
+    rates, weights = (
+        rows.targets / np.where(exposures, exposures, 1),
+        1 if rows.weights is None else rows.weights,
+    )
+    return replace(rows, targets=rates, weights=weights * exposures, exposures=exposures)
+
+
+def impossible_exposures(exposures: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    return np.asarray((exposures < 0) | ((exposures == 0) & (counts > 0)))
+
+
 def joined(batches: Sequence[Batch]) -> Batch:
     """Concatenate one or more batches. The result lists only the levels that occur, sorted."""
     schema = reduce(Schema.joined, (batch.inputs.own_schema() for batch in batches))
@@ -115,6 +149,7 @@ def joined(batches: Sequence[Batch]) -> Batch:
         optional([batch.weights for batch in batches], 1.0),
         optional([batch.parts for batch in batches], 0),
         all(batch.is_dealt for batch in batches),
+        optional([batch.exposures for batch in batches], 1.0),
     )
 
 

@@ -236,12 +236,13 @@ def _encode(cells: Any, schema: Schema, categorical: Collection[int], is_fitted:
         return Columns(as_inputs(cells), Schema(schema.width, schema.names))
     import pyarrow as pa
 
+    from torchhw.tables.arrow import frame_column
     from torchhw.tables.dates import arrow_to_days, period_starts
 
     values, levels, dates = np.empty(cells.shape, order="F"), {}, set()
     for place in range(schema.width):
         try:
-            column = _arrow_column(cells, place)
+            column = frame_column(cells, place)
             kind = column.type
             is_flag = pa.types.is_boolean(kind) and not is_fitted
             is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
@@ -266,16 +267,6 @@ def _holds_only_numbers(cells: Any) -> bool:
     if isinstance(cells, np.ndarray):
         return True  # if it holds anything else, `as_inputs` refuses it
     return all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in cells.dtypes)
-
-
-def _arrow_column(cells: Any, place: int) -> Any:
-    import pyarrow as pa
-
-    if hasattr(cells, "get_columns"):
-        column = cells.to_series(place).to_arrow()
-    else:
-        column = pa.array(getattr(cells, "iloc", cells)[:, place], from_pandas=True)  # NaN is missing
-    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 
 def _floats(column: Any) -> np.ndarray:

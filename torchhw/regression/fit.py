@@ -10,7 +10,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from tempfile import SpooledTemporaryFile
@@ -18,23 +18,25 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from torchhw.errors import InputError
+from torchhw.errors import InputError, option
 from torchhw.progress import Callback, Progress, silent
 from torchhw.regression.batches import HELD_OUT, Batch, deal_folds, joined
 from torchhw.regression.closed_form.qr import RFactor
 from torchhw.regression.closed_form.solve import Solution, solve, too_few_rows
 from torchhw.regression.closed_form.streaming import NotFiniteError, StreamingQR, reduce_batches
 from torchhw.regression.columns import Schema
+from torchhw.regression.inference import Uncertainty, likelihood_of, why_undefined
 from torchhw.regression.inputs import require_finite
 from torchhw.regression.losses import r_squared
 from torchhw.regression.newton import Minimum, minimise, why_separated
-from torchhw.regression.passes import Measurement, OwnRows, Spool
+from torchhw.regression.passes import Measurement, OwnRows, Spool, Totals
 from torchhw.regression.polynomials import distinct_names, number_of_terms
-from torchhw.regression.result import DegreeScore, Fitted, Results, Uncertainty, why_undefined
+from torchhw.regression.result import DegreeScore, Fitted, Results
 from torchhw.regression.settings import Settings
 from torchhw.regression.targets import require_possible
-from torchhw.regression.together import gather
+from torchhw.regression.together import gather, refusing_together
 from torchhw.runtime.ranks import Ranks
+from torchhw.storage.files import in_temporary_folder
 
 if TYPE_CHECKING:
     from torchhw.regression.descent.textbook import Fit
@@ -64,6 +66,15 @@ def fit_stream(
     The closed form keeps none of the batches. A likelihood and robust errors read them again from a
     temporary file. Descent needs every row, so it gathers them all.
     """
+    if settings.categorical:
+        raise InputError("give categorical to Batch.of or to fit_table, and not to the model")
+    with refusing_together(Ranks.of(settings.distributed)):
+        return _fit_stream(batches, settings, compare_degrees, callback)
+
+
+def _fit_stream(
+    batches: Iterable[Batch], settings: Settings, compare_degrees: bool, callback: Callback
+) -> Fitted:
     ranks = Ranks.of(settings.distributed)
     if settings.chosen_method != "exact":
         # These are copies, because a stream may reuse its arrays.
@@ -71,19 +82,19 @@ def fit_stream(
         if not (everyones := [batch for theirs in gather(ranks, own) for batch in theirs]):
             raise InputError("there are no rows to fit")
         return fit_rows(joined(everyones), settings, compare_degrees, callback)
-    with SpooledTemporaryFile(_MOST_SPOOLED_BYTES, prefix="torchhw-") as file:
+    with in_temporary_folder(), SpooledTemporaryFile(_MOST_SPOOLED_BYTES, prefix="torchhw-") as file:
         batches, spool = _with_folds(batches, settings), Spool(file)
         reads_again = settings.objective.is_likelihood or settings.errors == "robust"
-        qr = _reduce(spool.record(batches) if reads_again else batches, settings)
+        qr, totals = _reduce(spool.record(batches) if reads_again else batches, settings)
         own_rows = OwnRows(spool, qr.coordinates.schema, ranks)
-        return _Fitter(settings, qr, own_rows, None).fit(compare_degrees, callback)
+        return _Fitter(settings, qr, totals, own_rows, None).fit(compare_degrees, callback)
 
 
 def fit_rows(given: Batch, settings: Settings, compare_degrees: bool, callback: Callback) -> Fitted:
     """Fit rows that are in memory. Every rank is given all the rows, and reduces its share of them."""
     (rows,), ranks = _with_folds([given], settings), Ranks.of(settings.distributed)
     try:
-        qr = _reduce([rows.take(ranks.share(len(rows)))], settings)
+        qr, totals = _reduce([rows.take(ranks.share(len(rows)))], settings)
     except NotFiniteError:
         require_finite(X=given.inputs.values, y=given.targets)
         raise
@@ -91,11 +102,13 @@ def fit_rows(given: Batch, settings: Settings, compare_degrees: bool, callback: 
     if settings.chosen_method != "exact" or settings.objective.is_likelihood:
         rows = replace(rows, inputs=rows.inputs.recoded(schema))
     own_rows = OwnRows([rows.take(ranks.share(len(rows)))], schema, ranks)
-    return _Fitter(settings, qr, own_rows, rows).fit(compare_degrees, callback)
+    return _Fitter(settings, qr, totals, own_rows, rows).fit(compare_degrees, callback)
 
 
 def _with_folds(batches: Iterable[Batch], settings: Settings) -> Iterable[Batch]:
     def checked(batch: Batch) -> Batch:
+        if batch.exposures is not None and settings.loss != "poisson":
+            raise InputError(f"an exposure is for counts; give {option('loss', 'poisson')}")
         require_possible(batch.targets, settings.objective, batch.weights)
         return batch.counted()
 
@@ -105,9 +118,18 @@ def _with_folds(batches: Iterable[Batch], settings: Settings) -> Iterable[Batch]
     return deal_folds(counted, settings.fold_count, Ranks.of(settings.distributed).generator(settings.seed))
 
 
-def _reduce(batches: Iterable[Batch], settings: Settings) -> StreamingQR:
-    degree_for = partial(_highest_degree, settings)
-    return reduce_batches(batches, degree_for, settings.fit_intercept, Ranks.of(settings.distributed))
+def _reduce(batches: Iterable[Batch], settings: Settings) -> tuple[StreamingQR, Totals]:
+    ranks, sums = Ranks.of(settings.distributed), np.array(Totals())
+
+    def added_up(batch: Batch) -> Batch:
+        with np.errstate(all="ignore"):  # the reduction reports values that are not finite
+            sums[:] += Totals.of(batch, settings.objective)
+        return batch
+
+    qr = reduce_batches(
+        map(added_up, batches), partial(_highest_degree, settings), settings.fit_intercept, ranks
+    )
+    return qr, Totals(*np.sum(gather(ranks, sums), axis=0).tolist())
 
 
 class _Estimate(NamedTuple):
@@ -131,21 +153,13 @@ class _Estimate(NamedTuple):
         return by_newton and (self.descent is None or self.descent.converged)
 
 
-@dataclass
-class _Search:
-    """What the comparison of degrees found."""
-
-    scores: list[DegreeScore] = field(default_factory=list)
-    fold_losses: list[list[float]] = field(default_factory=list)  # by degree, and then by fold
-    separating_degree: int | None = None  # the search ends below a degree that separates the outcomes
-
-
 @dataclass(frozen=True)
 class _Fitter:
     """Steps 2 to 4, on rows that have been reduced."""
 
     settings: Settings
     qr: StreamingQR
+    totals: Totals
     own_rows: OwnRows
     rows: Batch | None  # every rank's, which only descent needs
 
@@ -154,10 +168,9 @@ class _Fitter:
         degree = training.coordinates.basis.degree
         _require_both_outcomes(training, settings)
         compares = compare_degrees or settings.fold_count > 0
-        search = self._compare_degrees(training) if compares else _Search()
-        scores, separating = search.scores, search.separating_degree
+        scores, fold_losses, separating = self._compare_degrees(training) if compares else ([], [], None)
         if settings.chooses_degree:
-            losses, folds = np.array(search.fold_losses), list(self.qr.folds.values())
+            losses, folds = np.array(fold_losses), list(self.qr.folds.values())
             degree = _choose_degree(scores, losses, folds, *self._floor_and_rounding(scores[0].loss))
         solution = self._solve(training.at_degree(degree), self.qr.kept_batches)
         estimate = self._by_newton(solution) if settings.objective.is_likelihood else _Estimate(solution)
@@ -169,19 +182,21 @@ class _Fitter:
             callback(Progress("exact", 0, 0, {"loss": optimum}, optimum))
         else:
             estimate = estimate._replace(descent=self._descend(solution, HELD_OUT, callback, optimum))
-        fitted = self._conclude(estimate, scores, best_loss)
+        warnings = _warnings(estimate, settings)
         # Some high degree separates almost any small table. That matters only if it could have been chosen.
         if separating and separating <= max(2, degree + 1):
-            fitted.results.warnings_.append(
+            warnings.append(
                 f"degree {separating} separates the outcomes, so the search ended there; try ridge"
             )
-        return fitted
+        return self._conclude(estimate, scores, best_loss, warnings)
 
     def _floor_and_rounding(self, loss: float) -> tuple[float, float]:
         """The mean loss of perfect predictions, and the rounding error to allow in a loss of this size."""
         objective = self.settings.objective
         if objective.is_likelihood:
-            return self.own_rows.mean_of(objective.least_values), _ROUNDED_LIKELIHOOD * abs(loss)
+            return self.totals.least_loss / self.qr.training().root_weight ** 2, _ROUNDED_LIKELIHOOD * abs(
+                loss
+            )
         return 0.0, _NEGLIGIBLE_RESIDUAL**objective.power * loss
 
     def _by_newton(
@@ -248,9 +263,12 @@ class _Fitter:
         held_out = self._loss_on(HELD_OUT, estimate) if HELD_OUT in self.qr.factors else None
         return DegreeScore(basis.degree, len(basis.terms), loss, held_out)
 
-    def _compare_degrees(self, training: RFactor) -> _Search:
-        """Score each degree in turn, by cross-validation too if there are folds."""
-        settings, search, lower = self.settings, _Search(), None
+    def _compare_degrees(self, training: RFactor) -> tuple[list[DegreeScore], list[list[float]], int | None]:
+        """Score each degree in turn, by cross-validation too if there are folds.
+
+        Also return each degree's loss on each fold, and any degree that separates the outcomes.
+        """
+        settings, scores, fold_losses, lower = self.settings, list[DegreeScore](), list[list[float]](), None
         degrees = self._degrees_to_compare(training)
         folds = list(self.qr.folds.values()) if settings.fold_count else []
         all_but = dict(zip(self.qr.folds, _all_but_one(folds))) if folds else {}
@@ -259,8 +277,7 @@ class _Fitter:
             if trial.newton and trial.newton.state == "separated":  # and so does every higher degree
                 if degree <= 1 or not settings.chooses_degree:
                     raise InputError(why_separated(trial.solution, trial.newton, settings.objective))
-                search.separating_degree = degree
-                break
+                return scores, fold_losses, degree
             score, lower = self._score(trial, self._measure(trial).loss), trial.newton
             if folds:
                 losses = [
@@ -269,9 +286,9 @@ class _Fitter:
                 ]
                 mean, error = _mean_and_error(np.array(losses), folds)
                 score = score._replace(cv_loss=mean, cv_error=error)
-                search.fold_losses.append(losses)
-            search.scores.append(score)
-        return search
+                fold_losses.append(losses)
+            scores.append(score)
+        return scores, fold_losses, None
 
     def _degrees_to_compare(self, training: RFactor) -> list[int]:
         settings, highest = self.settings, training.coordinates.basis
@@ -293,13 +310,17 @@ class _Fitter:
             )
         return [degree for degree in degrees if degree <= last] or degrees[:1]
 
-    def _conclude(self, estimate: _Estimate, scores: list[DegreeScore], best_loss: float | None) -> Fitted:
+    def _conclude(
+        self, estimate: _Estimate, scores: list[DegreeScore], best_loss: float | None, warnings: list[str]
+    ) -> Fitted:
         """Measure the final fit, and gather everything that is reported about it."""
         settings, (solution, newton, descent) = self.settings, estimate
         rows, held_out = solution.factor, self.qr.factors.get(HELD_OUT)
-        loss, deviation, gradient = self._measure(estimate)
-        no_uncertainty = why_undefined(settings, solution, estimate.converged)
-        uncertainty = None if no_uncertainty else Uncertainty.of(solution, newton)
+        loss, deviation, gradient, _ = measured = self._measure(estimate)
+        likelihood = likelihood_of(settings, solution, self.totals, measured) if estimate.converged else {}
+        dispersion = likelihood.get("dispersion_") if settings.chosen_errors == "quasi" else 1.0
+        no_uncertainty = why_undefined(settings, solution, estimate.converged, dispersion)
+        uncertainty = None if no_uncertainty else Uncertainty.of(solution, newton, dispersion or 1.0)
         if uncertainty and settings.errors == "robust":
             uncertainty = uncertainty.robust(solution, newton, self.own_rows, settings.objective)
             no_uncertainty = None if uncertainty else _FITS_ITSELF
@@ -320,8 +341,11 @@ class _Fitter:
             adjusted_r2_=1 - (1 - r2) * (rows.rows - 1) / freedom if freedom else None,
             target_deviation_=rows.target_deviation,
             degrees_=[_with_final_losses(score, own_score) for score in scores] or [own_score],
-            warnings_=_warnings(estimate, settings),
+            warnings_=warnings,
             no_uncertainty_=no_uncertainty,
+            is_weighted_=self.totals.weighted > 0,
+            exposure_name_="exposure" if self.totals.exposed else None,
+            **likelihood,
         )
         schema, basis, relations = rows.coordinates.schema, solution.basis, solution.relations()
         shows_base = basis.has_categories and not settings.fit_intercept

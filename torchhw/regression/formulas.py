@@ -116,6 +116,15 @@ class Formulas:
         return {column.name: column.in_equation for column in self._columns if column.in_equation}
 
     @property
+    def origins(self) -> list[str]:
+        """For each column, the one source that it is made of, or else its formula."""
+        sources = (column.source for column in self._columns)
+        return [
+            self._names[x] if isinstance(x, int) else x.variables[0] if len(x.variables) == 1 else x.text
+            for x in sources
+        ]
+
+    @property
     def without_base(self) -> list[str]:
         """The categories that occur only in products with a column for every level."""
         firsts = {column.source: column for column in reversed(self._columns)}.values()

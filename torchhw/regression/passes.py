@@ -59,6 +59,36 @@ class Measurement(NamedTuple):
     loss: float
     deviation: float  # the root of the mean squared residual
     gradient: np.ndarray  # the gradient of the mean loss
+    pearson: float = 0.0  # for counts, the weighted sum of (y - mean)² / mean
+
+
+class Totals(NamedTuple):
+    """Sums over the training rows that depend on no fit. A row has the weight c and the exposure t."""
+
+    weight: float = 0.0  # Σ c
+    log_weights: float = 0.0  # Σ log c
+    weighted: float = 0.0  # how many rows have a weight other than 1
+    exposed: float = 0.0  # how many have an exposure
+    least_loss: float = 0.0  # a likelihood's summed loss, if every prediction were perfect
+    constant: float = 0.0  # what the Poisson loss leaves out of the log-likelihood: Σ c (y log t - log y!)
+
+    @classmethod
+    def of(cls, batch: Batch, loss: Loss) -> "Totals":
+        if batch.weights is None and not loss.is_likelihood:
+            return cls(len(batch) if batch.parts is None else float(np.sum(batch.parts != HELD_OUT)))
+        rows = batch.training()
+        exposures = 1.0 if rows.exposures is None else rows.exposures
+        weights, least_loss, constant = _weights_of(rows) / exposures, 0.0, 0.0
+        if loss.is_likelihood:
+            least_loss = loss.least_values(rows.targets) @ _weights_of(rows)
+        if loss.is_likelihood and not loss.logistic:
+            from scipy.special import gammaln
+
+            counts = rows.targets * exposures
+            constant = (counts * np.log(exposures) - gammaln(counts + 1)) @ weights
+        weighted, exposed = float(np.sum(weights != 1)), 0 if rows.exposures is None else len(rows)
+        log_weights = np.log(weights).sum() if weighted else 0
+        return cls(weights.sum(), log_weights, weighted, exposed, least_loss, constant)
 
 
 @dataclass(frozen=True)
@@ -88,24 +118,23 @@ class OwnRows:
                 part = slice(part.stop, part.stop + terms.shape[1])
                 yield terms, batch.targets[part], _weights_of(batch)[part]
 
-    def mean_of(self, values_of: Callable[[np.ndarray], np.ndarray]) -> float:
-        """The weighted mean of a function of the targets."""
-        sums = [(values_of(each.targets) @ _weights_of(each), _weights_of(each).sum()) for each in self]
-        total, weight = np.sum([each for theirs in gather(self.ranks, sums) for each in theirs], axis=0)
-        return float(total / weight)
-
     def measure(self, basis: Basis, weights: np.ndarray, loss: Loss, root_weight: float) -> Measurement:
         """Measure any loss. `root_weight` is the square root of these rows' total weight."""
-        total, deviation, gradient = 0.0, 0.0, np.zeros(len(weights))
+        total, deviation, pearson, gradient = 0.0, 0.0, 0.0, np.zeros(len(weights))
         with np.errstate(all="ignore"):
             for terms, targets, row_weights in self.blocks(basis):
                 linear, shares = weights @ terms, row_weights / root_weight**2
                 total += loss.value(linear, targets) @ shares
                 gradient += terms @ (loss.slope(linear, targets) * shares)
-                of_block = root_mean_square(loss.predict(linear) - targets, row_weights)
+                means = loss.predict(linear)
+                of_block = root_mean_square(means - targets, row_weights)
+                if loss.is_likelihood and not loss.logistic:
+                    pearson += np.nan_to_num(np.square(means - targets) / means) @ row_weights
                 deviation = math.hypot(deviation, of_block * math.sqrt(shares.sum()))
-            totals, deviations, gradients = zip(*gather(self.ranks, (total, deviation, gradient)))
-            return Measurement(float(sum(totals)), math.hypot(*deviations), np.sum(gradients, axis=0))
+            own = (total, deviation, gradient, pearson)
+            totals, deviations, gradients, pearsons = zip(*gather(self.ranks, own))
+            gradient = np.sum(gradients, axis=0)
+            return Measurement(float(sum(totals)), math.hypot(*deviations), gradient, float(sum(pearsons)))
 
     def weighted_qr(self, basis: Basis, weigh: Weigh) -> _Pair:
         """The R factor of the terms, each row multiplied by its factor from `weigh`, and `weigh`'s sums."""

@@ -5,9 +5,10 @@ which holds everything that was found. After that, every method reads the `Fitte
 arguments, because `set_params` may have changed them since.
 """
 
+import copy
 import inspect
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from torchhw.regression.batches import Batch
 from torchhw.regression.columns import Level, Schema, columns_to_predict
 from torchhw.regression.errors import not_fitted_error, warn, warn_of_a_column
 from torchhw.regression.fit import fit_rows, fit_stream
+from torchhw.regression.inference import InputTest
 from torchhw.regression.inputs import (
     as_matrix,
     as_row_weights,
@@ -29,13 +31,13 @@ from torchhw.regression.inputs import (
 )
 from torchhw.regression.losses import r_squared, root_mean_square
 from torchhw.regression.polynomials import polynomial_features
-from torchhw.regression.result import DegreeScore, Fitted
+from torchhw.regression.result import Fitted, Results
 from torchhw.regression.settings import DEFAULT_BATCH_SIZE, Settings
 from torchhw.regression.summary import Summary, summarise, write_equation
 from torchhw.regression.targets import as_targets, require_possible
-from torchhw.regression.together import refusing_together
-from torchhw.runtime.ranks import Ranks
 from torchhw.storage.files import PathLike
+
+_RESULTS = [each.name for each in fields(Results)]
 
 
 class Regressor:
@@ -68,8 +70,9 @@ class Regressor:
         categorical: More columns to take as categories, by name or by position from 0.
         folds: How many folds to cross-validate each degree on. By default 5 for "auto", and otherwise none.
         max_degree: The highest degree that "auto" tries. By default 10, or less if there are many inputs.
-        errors: "classical" standard errors take the rows' variance to be what the loss assumes. "robust" ones
-            let each row have its own.
+        errors: "classical" standard errors take the rows' variance to be what the loss assumes. "quasi" ones
+            let counts vary by `dispersion_` times that, and "robust" ones let each row have its own variance.
+            "auto" is "quasi" for the Poisson loss, and otherwise "classical".
 
     Attributes:
         intercept_: The constant term's weight.
@@ -77,6 +80,15 @@ class Regressor:
         terms_: The names of all the terms, "1" first. An indicator is called `column=level`.
         standard_errors_: The weights' standard errors, in the order of `terms_`, or None if not defined.
         p_values_: The weights' p-values, in the same order, or None.
+        covariance_: The weights' covariance matrix, in the same order, or None.
+        input_tests_: An `InputTest` for each input by name, of all the terms that are made of it alone.
+        log_likelihood_: The logarithm of the likelihood. It is None under ridge, the quartic loss or the
+            exp link, and so are the next three.
+        aic_: 2p - 2 `log_likelihood_`, for p independent terms. Of two fits to the same rows, the lower is
+            the better.
+        deviance_: Twice what perfect predictions would add to a log-likelihood. For least squares, Σ c r².
+        dispersion_: For counts, their variance over their mean: Σ c (y - mean)² / mean, over Σ c - p. For
+            least squares, the variance of the noise. None for the logistic loss.
         no_uncertainty_: The reason why there are no standard errors, or None if there are.
         dependent_: Each term that was left out as redundant, and the terms that it is made of.
         degree_: The degree that was fitted.
@@ -104,7 +116,9 @@ class Regressor:
         schema_: The inputs' names, levels and dates, by column number.
         target_name_: The name of y, if it had one. You may set it, and it is saved.
         target_is_formula_: Whether that name is a formula, such as `log(y)`, whose values are predicted.
-        table_width_: How many columns the training table had, if it had no header. It is saved too.
+        exposure_name_: The name of the exposure, if the fit had one.
+        is_weighted_: Whether any row had a weight other than 1.
+        table_width_: How many columns the training table had, if it had no header.
 
     Example:
         >>> from torchhw.regression import Regressor
@@ -112,27 +126,6 @@ class Regressor:
         >>> model.terms_, round(model.intercept_, 6), model.coef_.round(6)
         (['1', 'x1', 'x1^2'], 1.0, array([1., 2.]))
     """
-
-    method_: str
-    loss_: float
-    best_loss_: float | None
-    converged_: bool
-    gradient_norm_: float
-    n_iter_: int
-    dependent_: dict[str, list[str]]
-    penalty_: float
-    n_rows_: int | None
-    n_held_out_: int
-    r2_: float | None
-    adjusted_r2_: float | None
-    target_deviation_: float | None
-    degrees_: list[DegreeScore]
-    warnings_: list[str]
-    no_uncertainty_: str | None
-    target_name_: str | None
-    table_width_: int | None
-    outcomes_: list[str] | None
-    target_is_formula_: bool
 
     def __init__(
         self,
@@ -152,7 +145,7 @@ class Regressor:
         categorical: Sequence[str | int] = (),
         folds: int | None = None,
         max_degree: int | None = None,
-        errors: str = "classical",
+        errors: str = "auto",
     ) -> None:
         self.degree: Any = degree
         self.method, self.loss, self.link = method, loss, link
@@ -169,6 +162,7 @@ class Regressor:
         y: Any,
         sample_weight: Any = None,
         *,
+        exposure: Any = None,
         names: Sequence[str] | None = None,
         callback: Callback = silent,
     ) -> Self:
@@ -179,6 +173,8 @@ class Regressor:
             y: The targets, one for each row. For the logistic loss they are from 0 to 1, or two words. Then
                 yes or true counts as 1, and of other words the later in alphabetical order.
             sample_weight: Each row's weight c, which makes the mean loss Σ c r² / Σ c.
+            exposure: For the Poisson loss, the time or size over which each count was taken. The predictions,
+                the loss and the targets of `score` are then rates, for one unit of it.
             names: The names of X's columns. By default a data frame's own.
             callback: Gets a `Progress` with the loss and penalty, at the start and after each epoch.
 
@@ -196,17 +192,16 @@ class Regressor:
         """
         settings = Settings.of_model(self)
         targets, outcomes = as_targets(y, settings.objective)
-        rows = Batch.of(X, targets, sample_weight, names, settings.categorical)
-        require_same_order(X=X, y=y, sample_weight=sample_weight)
+        rows = Batch.of(X, targets, sample_weight, names, settings.categorical, exposure)
+        require_same_order(X=X, y=y, sample_weight=sample_weight, exposure=exposure)
         if not rows.inputs.schema.width and settings.degree != 0:
             raise InputError(f"X has 0 feature(s) (shape=({len(rows)}, 0)) while a minimum of 1 is required.")
         if len(rows) and rows.weights is not None and not rows.weights.any():
             raise InputError("sample_weight is zero for every row")
         warn_of_a_column(y)
-        self._conclude(fit_rows(rows, settings, False, callback))
-        name = getattr(y, "name", None)
-        self.target_name_ = name if isinstance(name, str) and name else None
-        self.outcomes_ = outcomes
+        fitted = fit_rows(rows, settings, False, callback)
+        per = None if exposure is None else _name_of(exposure) or "exposure"
+        self._conclude(fitted.named(target_name_=_name_of(y), outcomes_=outcomes, exposure_name_=per))
         return self
 
     def fit_batches(
@@ -232,12 +227,7 @@ class Regressor:
             >>> Regressor().fit_batches(batches).coef_.round(6)
             array([2.])
         """
-        settings = Settings.of_model(self)
-        if settings.categorical:
-            raise InputError("give categorical to Batch.of or to fit_table, and not to the model")
-        with refusing_together(Ranks.of(settings.distributed)):
-            fitted = fit_stream(batches, settings, compare_degrees, callback)
-        self._conclude(fitted)
+        self._conclude(fit_stream(batches, Settings.of_model(self), compare_degrees, callback))
         return self
 
     def _conclude(self, fitted: Fitted) -> None:
@@ -247,9 +237,8 @@ class Regressor:
             warn(message)
 
     def _adopt(self, fitted: Fitted) -> None:
-        """Keep a fit, and set the attributes that end in an underscore from it."""
+        """Keep a fit, and set the attributes that are not simply its `results`."""
         self._fit, schema = fitted, fitted.sources
-        vars(self).update({each.name: getattr(fitted.results, each.name) for each in fields(fitted.results)})
         self.intercept_, self.coef_ = float(fitted.raw_weights[0]), fitted.raw_weights[1:].copy()
         self.terms_, self.degree_ = list(fitted.terms), fitted.basis.degree
         self.schema_: Schema = schema
@@ -267,14 +256,18 @@ class Regressor:
             raise not_fitted_error()
         return self._fit
 
-    def _fitted_with_labels(self) -> Fitted:
-        """The fit, with the current labels, such as `target_name_`, which a caller may have set."""
-        fitted = self._fitted()
-        labels = {
-            name: getattr(self, name)
-            for name in ("target_name_", "target_is_formula_", "table_width_", "outcomes_")
-        }
-        return replace(fitted, results=replace(fitted.results, **labels))
+    def __getattr__(self, name: str) -> Any:
+        if name not in _RESULTS:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return copy.deepcopy(getattr(self._fitted().results, name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _RESULTS:
+            name, value = "_fit", self._fitted().named(**{name: value})
+        super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *(_RESULTS if "_fit" in vars(self) else ())]
 
     # Reading the fit
 
@@ -286,7 +279,7 @@ class Regressor:
     @property
     def scale_(self) -> str:
         """What `predict` gives values of, such as `price`, `log(price)` or `P(sex=male)`."""
-        return self._fitted_with_labels().scale
+        return self._fitted().scale
 
     @property
     def standard_errors_(self) -> np.ndarray | None:
@@ -301,6 +294,17 @@ class Regressor:
         if fitted.uncertainty is None:
             return None
         return fitted.uncertainty.p_values(fitted.raw_weights, fitted.standard_errors)
+
+    @property
+    def covariance_(self) -> np.ndarray | None:
+        """The weights' covariance matrix, or None if it is not defined."""
+        fitted = self._fitted()
+        return None if fitted.uncertainty is None else fitted.raw_root @ fitted.raw_root.T
+
+    @property
+    def input_tests_(self) -> dict[str, InputTest]:
+        """Whether each input matters, by its name. A product of several inputs is named by its formula."""
+        return dict(self._fitted().input_tests)
 
     def intervals(self, level: float = 0.95) -> np.ndarray:
         """Each weight's confidence interval, from Student's t, or for a likelihood the normal distribution.
@@ -327,7 +331,7 @@ class Regressor:
         Args:
             level: The confidence level of the intervals.
         """
-        return summarise(self._fitted_with_labels(), level)
+        return summarise(self._fitted(), level)
 
     def equation(self, width: int | None = None) -> str:
         """The fit as `target = …`, with enough digits for a calculator to give what `predict` gives.
@@ -342,7 +346,7 @@ class Regressor:
             >>> Regressor(2).fit([2000, 2001, 2002], [1, 3, 7], names=["year"]).equation()
             'y = 3 + 3 * (year - 2001) + 1 * (year - 2001)^2'
         """
-        return write_equation(self._fitted_with_labels(), width)
+        return write_equation(self._fitted(), width)
 
     # Predicting and scoring
 
@@ -491,7 +495,7 @@ class Regressor:
             >>> Regressor.load("line.safetensors").predict([10]).round(6)
             array([21.])
         """
-        self._fitted_with_labels().save(path)
+        self._fitted().save(path)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
@@ -503,7 +507,10 @@ class Regressor:
         Raises:
             InputError: If the file is damaged, or holds something else.
         """
-        fitted = Fitted.load(path)
+        return cls._of(Fitted.load(path))
+
+    @classmethod
+    def _of(cls, fitted: Fitted) -> Self:
         model = cls(**asdict(fitted.settings))
         model._adopt(fitted)
         return model
@@ -532,7 +539,8 @@ class Regressor:
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import RegressorTags, Tags, TargetTags
 
-        return Tags("regressor", TargetTags(required=True), regressor_tags=RegressorTags())
+        targets = TargetTags(required=True, positive_only=self.loss == "poisson")
+        return Tags("regressor", targets, regressor_tags=RegressorTags())
 
     def get_metadata_routing(self) -> Any:
         """Tell scikit-learn whether to pass `sample_weight` to `fit` and to `score`."""
@@ -572,6 +580,11 @@ class Regressor:
         params = self.get_params().items()
         changed = (f"{name}={x!r}" for name, x in params if repr(x) != repr(defaults[name].default))
         return f"{type(self).__name__}({', '.join(changed)})"
+
+
+def _name_of(series: Any) -> str | None:
+    name = getattr(series, "name", None)
+    return name if isinstance(name, str) and name else None
 
 
 def _with_gradients(fitted: Fitted, X: Any) -> Any:

@@ -1,10 +1,8 @@
-"""Everything that a fit found: its weights, measures and standard errors, and how a model file holds them."""
+"""Everything that a fit found: one immutable result, and how a model file holds it."""
 
-import math
 import reprlib
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from numbers import Real
 from types import UnionType
 from typing import Any, NamedTuple, Union, get_args, get_origin, get_type_hints
 
@@ -12,20 +10,15 @@ import numpy as np
 
 from torchhw.errors import InputError
 from torchhw.regression.basis import Basis
-from torchhw.regression.closed_form.qr import stacked
-from torchhw.regression.closed_form.solve import Relations, Solution
+from torchhw.regression.closed_form.solve import Relations
 from torchhw.regression.columns import Level, Schema, label, listed
 from torchhw.regression.formulas import Formulas
+from torchhw.regression.inference import InputTest, Uncertainty
 from torchhw.regression.inputs import require_finite
-from torchhw.regression.losses import Loss
-from torchhw.regression.newton import Minimum
-from torchhw.regression.passes import OwnRows
 from torchhw.regression.polynomials import Term, distinct_names
 from torchhw.regression.settings import Settings
 from torchhw.storage.files import PathLike
 from torchhw.storage.model_file import checked_numbers, open_model, write_model
-
-_FULL_LEVERAGE = 1 - 1e-10  # above this, a row's residual is only a rounding error
 
 
 class DegreeScore(NamedTuple):
@@ -81,90 +74,12 @@ class Results:
     table_width_: int | None = None
     outcomes_: list[str] | None = None
     target_is_formula_: bool = False
-
-
-@dataclass(frozen=True, eq=False)
-class Uncertainty:
-    """The covariance of the weights, assuming that the rows are independent.
-
-    For least squares with p independent terms and row weights c, s² = Σ c r² / (n - p), and the weights have
-    the covariance s² (ΦᵀCΦ)⁻¹ = s² R⁻¹R⁻ᵀ. So a linear function aᵀw of the weights has the standard error
-    |aᵀ s R⁻¹|. For a likelihood s is 1, and each row's c is multiplied by its curvature.
-    """
-
-    basis: Basis
-    root: np.ndarray  # times its transpose, it is the covariance. It has a row for each of the basis's terms
-    estimated: np.ndarray  # false for each term that was left out
-    deviation: float  # s, the standard deviation of the error in a row of weight 1
-    freedom: int | None  # the degrees of freedom of Student's t, n - p, or None for the normal distribution
-
-    @classmethod
-    def of(cls, solution: Solution, newton: Minimum | None) -> "Uncertainty":
-        estimated = np.isin(np.arange(len(solution.weights)), solution.columns.kept)
-        if newton:
-            return cls(solution.basis, newton.root, estimated, 1.0, None)
-        freedom = solution.factor.rows - solution.rank
-        per_weight = solution.deviation / math.sqrt(freedom)
-        deviation = per_weight * solution.factor.root_weight
-        return cls(solution.basis, per_weight * solution.orthonormal_terms(), estimated, deviation, freedom)
-
-    def robust(
-        self, solution: Solution, newton: Minimum | None, rows: OwnRows, loss: Loss
-    ) -> "Uncertainty | None":
-        """The sandwich H⁻¹ Φᵀ diag(c r)² Φ H⁻¹, which lets each row have a variance of its own.
-
-        For least squares it is HC3: each residual r is first divided by 1 - h, where h is the row's leverage.
-        If a row has the leverage 1, that is 0 / 0, and this returns None.
-        """
-        weights = (newton or solution).weights
-        bread = newton.root if newton else solution.orthonormal_terms() / solution.factor.root_weight
-
-        def weigh(terms: np.ndarray, y: np.ndarray, row_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            scores = row_weights * (loss.predict(weights @ terms) - y)
-            leverages = np.zeros(1) if newton else row_weights * np.square(bread.T @ terms).sum(axis=0)
-            return scores / (1 - leverages), np.array([np.sum(leverages > _FULL_LEVERAGE)])
-
-        filling, fully_leveraged = rows.weighted_qr(self.basis, weigh)
-        if fully_leveraged.any():
-            return None
-        return replace(self, root=bread @ stacked(np.zeros((solution.rank,) * 2), filling @ bread).T)
-
-    def p_values(self, weights: np.ndarray, standard_errors: np.ndarray) -> np.ndarray:
-        """The two-sided p-values for the hypothesis that each weight is 0."""
-        from scipy.special import ndtr, stdtr
-
-        with np.errstate(all="ignore"):  # the standard errors of a perfect fit are 0
-            ratios = -abs(weights) / standard_errors
-        return np.asarray(2 * (ndtr(ratios) if self.freedom is None else stdtr(self.freedom, ratios)))
-
-    def quantile(self, level: float) -> float:
-        """How many standard errors an interval extends to either side."""
-        from scipy.special import ndtri, stdtrit
-
-        if not isinstance(level, Real) or not 0 < level < 1:
-            raise InputError(f"an interval's level is above 0 and below 1, such as 0.95; got {level!r}")
-        tail = (1 - level) / 2
-        return -float(ndtri(tail) if self.freedom is None else stdtrit(self.freedom, tail))
-
-    def errors_of_means(self, inputs: np.ndarray) -> np.ndarray:
-        """The standard error of each row's z = φ(x)ᵀw."""
-        unit = self.deviation or 1.0  # dividing by this keeps the squares from overflowing
-        root = self.root.T / unit
-        errors = np.concatenate([np.linalg.norm(root @ block, axis=0) for block in self.basis.blocks(inputs)])
-        return np.asarray(unit * errors)
-
-
-def why_undefined(settings: Settings, solution: Solution, converged: bool) -> str | None:
-    """Why a fit has no standard errors, or None if it has."""
-    if not settings.can_be_exact:
-        return f"they are not defined for the {'exp link' if settings.objective.exp_link else 'quartic loss'}"
-    if settings.ridge:
-        return "ridge biases the weights"
-    needs_spare_row = settings.objective.is_least_squares or settings.errors == "robust"
-    if (needs_spare_row and solution.factor.rows <= solution.rank) or solution.minimum_norm is not None:
-        return "there are no more rows than terms, which leaves no degrees of freedom"
-    method = "Newton's method" if settings.chosen_method == "exact" else "descent"
-    return None if converged else f"{method} has not converged"
+    is_weighted_: bool = False
+    exposure_name_: str | None = None
+    log_likelihood_: float | None = None
+    aic_: float | None = None
+    deviance_: float | None = None
+    dispersion_: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,6 +105,10 @@ class Fitted:
     shows_base: bool
     formulas: Formulas | None = None
 
+    def named(self, formulas: Formulas | None = None, **labels: Any) -> "Fitted":
+        """The same fit with what only its caller knows: its formulas, and names among its `results`."""
+        return replace(self, results=replace(self.results, **labels), formulas=formulas or self.formulas)
+
     @property
     def sources(self) -> Schema:
         """The columns that a row needs in order to be predicted. The methods here take rows of these."""
@@ -202,6 +121,8 @@ class Fitted:
     def scale(self) -> str:
         """What a prediction is a value of."""
         target, outcomes = self.results.target_name_ or "y", self.results.outcomes_
+        if exposure := self.results.exposure_name_:
+            return f"{target} / {exposure}"
         return f"P({target}={outcomes[1] if outcomes else 1})" if self.settings.objective.logistic else target
 
     @cached_property
@@ -245,11 +166,26 @@ class Fitted:
         return self.shown(self.basis.raw_weights(self.weights))
 
     @cached_property
-    def standard_errors(self) -> np.ndarray:
-        """The standard errors of the raw weights, with NaN for a term that was left out."""
+    def raw_root(self) -> np.ndarray:
+        """Times its transpose, it is the raw weights' covariance. A term that was left out has NaN."""
         uncertainty = self.required_uncertainty()
-        errors = np.hypot.reduce(self.shown(self.basis.raw_weights(uncertainty.root)), axis=1)
-        return np.where(self.shown(uncertainty.estimated.astype(float)) > 0, errors, np.nan)
+        root = self.shown(self.basis.raw_weights(uncertainty.root))
+        return np.where(self.shown(uncertainty.estimated.astype(float))[:, None] > 0, root, np.nan)
+
+    @cached_property
+    def standard_errors(self) -> np.ndarray:
+        return np.asarray(np.hypot.reduce(self.raw_root, axis=1))
+
+    @cached_property
+    def input_tests(self) -> dict[str, InputTest]:
+        if self.uncertainty is None:
+            return {}
+        inputs = (
+            self.formulas.origins if self.formulas else list(map(self.schema.name, range(self.schema.width)))
+        )
+        with_constant = inputs[min(self.schema.levels)] if self.shows_base else None
+        by_variable = [name for name, span in zip(inputs, self.basis.variables) for _ in span]
+        return self.uncertainty.tests(self.weights, by_variable, with_constant)
 
     def intervals(self, level: float) -> np.ndarray:
         """The confidence interval of each raw weight, as a row of two bounds."""

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from torchhw.errors import InputError, require_choice, require_count, require_non_negative
+from torchhw.errors import InputError, option, require_choice, require_count, require_non_negative
 from torchhw.regression.losses import Loss
 from torchhw.regression.polynomials import MAX_DEGREE
 from torchhw.runtime.device_choice import resolve_device
 
 METHODS = ("auto", "exact", "bgd", "mbgd")
-ERRORS = ("classical", "robust")
+ERRORS = ("auto", "classical", "quasi", "robust")
 MAX_FOLDS = 100  # every fold keeps its own R factor in memory
 DEFAULT_BATCH_SIZE = 32
 _DEFAULT_FOLDS = 5
@@ -57,9 +57,14 @@ class Settings:
         self._check_degree()
         require_choice("method", self.method, METHODS)
         require_choice("errors", self.errors, ERRORS)
+        if self.errors == "quasi" and self.loss != "poisson":
+            raise InputError(
+                f"quasi errors are for the poisson loss; give {option('errors', 'robust')} instead"
+            )
         if not self.can_be_exact and self.method == "exact":
             raise InputError(
-                "the quartic loss and the exp link have no closed form, and need descent; use method auto"
+                "the quartic loss and the exp link have no closed form, and need descent; use "
+                + option("method", "auto")
             )
         if self.fit_intercept not in (True, False):
             raise InputError(f"fit_intercept must be True or False; got {self.fit_intercept!r}")
@@ -70,7 +75,7 @@ class Settings:
         if self.epochs is not None:
             require_count("epochs", self.epochs, 0)
         if self.decay and self.lr is None:
-            raise InputError("decay needs a step size to decay: give lr too")
+            raise InputError(f"decay needs a step size to decay: give {option('lr')} too")
         if self.device != "cpu":  # checking any other device needs torch, which is slow to import
             resolve_device(self.device)
 
@@ -115,6 +120,10 @@ class Settings:
         asks_for_descent = self.lr is not None or self.epochs is not None
         return "exact" if self.can_be_exact and not asks_for_descent else "bgd"
 
+    @property
+    def chosen_errors(self) -> str:
+        return self.errors if self.errors != "auto" else "quasi" if self.loss == "poisson" else "classical"
+
     def unused_options(self) -> list[str]:
         """A sentence for each option that the method has no use for.
 
@@ -128,8 +137,8 @@ class Settings:
             f"the method {self.chosen_method} does not use {name}; leave it out, or choose {method}"
             for name, method in needs.items()
         ]
-        if self.errors == "robust" and (self.ridge or not self.can_be_exact):
-            unused.append("there are no robust errors with ridge, the quartic loss or the exp link")
+        if self.errors in ("quasi", "robust") and (self.ridge or not self.can_be_exact):
+            unused.append(f"there are no {self.errors} errors with ridge, the quartic loss or the exp link")
         return unused
 
 

@@ -10,11 +10,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchhw.regression.columns import label, listed
+from torchhw.regression.inference import InputTest
 from torchhw.regression.polynomials import spell
 from torchhw.regression.result import Fitted
 from torchhw.report.console import ResultTable, ShownAsTable
@@ -47,6 +48,8 @@ class Summary(ShownAsTable):
         notes: The lines below the table.
         ratios: The exponential of each weight, by the name "odds ratio" under the logistic loss and "rate
             ratio" under the Poisson loss. Under the other losses it is empty.
+        input_tests: The `InputTest` of each input that has several terms.
+        statistic: The name of those tests' statistic.
 
     Example:
         >>> from torchhw.regression import Regressor
@@ -56,6 +59,7 @@ class Summary(ShownAsTable):
         1       -0.5     1.42302  -6.62278  5.62278   0.759
         x1       2.9    0.519615  0.664276  5.13572  0.0306
         Mean squared loss 0.675, R² 0.939665, adjusted R² 0.909497, 2 degrees of freedom.
+        Log-likelihood -4.88967, AIC 13.7793.
     """
 
     title: str
@@ -67,20 +71,51 @@ class Summary(ShownAsTable):
     level: float
     notes: list[str]
     ratios: dict[str, np.ndarray]
+    input_tests: dict[str, InputTest]
+    statistic: str
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """The table of weights by column, for `pandas.DataFrame` or `polars.DataFrame`.
+
+        They are `term` and `weight`; where defined `standard_error`, `lower`, `upper` and `p_value`; and
+        `odds_ratio` or `rate_ratio`, with its own `_lower` and `_upper`.
+        """
+        columns: dict[str, Any] = {"term": list(self.terms), "weight": self.weights.copy()}
+        bounds = {} if self.intervals is None else dict(zip(("lower", "upper"), self.intervals.T.copy()))
+        if bounds:
+            columns |= {"standard_error": self.standard_errors, **bounds, "p_value": self.p_values}
+        with np.errstate(over="ignore"):
+            for name, ratios in self.ratios.items():
+                key = name.replace(" ", "_")
+                columns |= {key: ratios} | {f"{key}_{side}": np.exp(each) for side, each in bounds.items()}
+        return columns
 
     def _table(self) -> ResultTable:
         return self.as_table()
 
     def as_table(self) -> ResultTable:
-        """The table with its cells as text, for a report that adds notes of its own."""
-        columns = {"term": self.terms, "weight": _cells(self.weights)}
-        if self.standard_errors is not None and self.intervals is not None and self.p_values is not None:
-            tail = 100 * (1 - self.level) / 2
-            columns["std. error"] = _cells(self.standard_errors)
-            columns[f"{tail:.8g}%"], columns[f"{100 - tail:.8g}%"] = map(_cells, self.intervals.T)
-            columns["p"] = list(map(_p_value, self.p_values))
-        columns |= {name: _cells(values) for name, values in self.ratios.items()}
-        return ResultTable(self.title, list(columns), list(zip(*columns.values())), self.notes)
+        """The table with its cells as text. Where there are ratios, the intervals are theirs."""
+        columns, tail = self.columns, 100 * (1 - self.level) / 2
+        ratio = next(iter(self.ratios), "")
+        key = ratio.replace(" ", "_")
+        bounds = {
+            f"{key}_lower".lstrip("_"): f"{tail:.8g}%",
+            f"{key}_upper".lstrip("_"): f"{100 - tail:.8g}%",
+        }
+        last = {"p_value": "p", key: ratio, **bounds} if ratio else {**bounds, "p_value": "p"}
+        headings = {"weight": "weight", "standard_error": "std. error", **last}
+        cells = {"term": self.terms} | {
+            heading: list(map(_p_value, columns[name])) if name == "p_value" else _cells(columns[name])
+            for name, heading in headings.items()
+            if name in columns
+        }
+        tests = [
+            (name, f"{x.statistic:.6g}", str(x.df), _p_value(x.p)) for name, x in self.input_tests.items()
+        ]
+        header = ("input", self.statistic, "terms", "p")
+        more = [ResultTable("Whether each input with several terms matters", header, tests)] if tests else []
+        return ResultTable(self.title, list(cells), list(zip(*cells.values())), [*self.notes, *more])
 
 
 def summarise(fitted: Fitted, level: float) -> Summary:
@@ -88,10 +123,13 @@ def summarise(fitted: Fitted, level: float) -> Summary:
     if fitted.uncertainty is not None:
         errors, intervals = fitted.standard_errors.copy(), fitted.intervals(level)
         p_values = fitted.uncertainty.p_values(fitted.raw_weights, errors)
-    title, notes = _title_of(fitted), list(_notes_on(fitted))
+    title, notes, weights = _title_of(fitted), list(_notes_on(fitted)), fitted.raw_weights.copy()
     with np.errstate(over="ignore"):
-        ratios = {name: np.exp(fitted.raw_weights) for name in _RATIOS.get(fitted.settings.loss, ())}
-    return Summary(title, fitted.terms, fitted.raw_weights, errors, intervals, p_values, level, notes, ratios)
+        ratios = {name: np.exp(weights) for name in _RATIOS.get(fitted.settings.loss, ())}
+    tests = {name: test for name, test in fitted.input_tests.items() if test.df > 1}
+    statistic = "χ²" if fitted.settings.objective.is_likelihood else "F"
+    terms = list(fitted.terms)
+    return Summary(title, terms, weights, errors, intervals, p_values, level, notes, ratios, tests, statistic)
 
 
 def _cells(numbers: np.ndarray) -> list[str]:
@@ -114,6 +152,13 @@ def _title_of(fitted: Fitted) -> str:
 def _notes_on(fitted: Fitted) -> Iterator[str]:
     settings, results, schema = fitted.settings, fitted.results, fitted.sources
     yield ", ".join(_measures(fitted)) + "."
+    if results.aic_ is not None:
+        deviance = f", deviance {results.deviance_:.6g}" if settings.objective.is_likelihood else ""
+        yield f"Log-likelihood {results.log_likelihood_:.6g}, AIC {results.aic_:.6g}{deviance}."
+    if results.method_ != "exact":
+        yield _verdict_on_descent(fitted)
+    if results.exposure_name_:
+        yield f"The prediction is a rate, for one unit of {results.exposure_name_}."
     if settings.objective.logistic:
         target, (no, yes) = results.target_name_ or "y", results.outcomes_ or ("0", "1")
         yield f"The prediction is the probability that {target} is {yes}, rather than {no}."
@@ -138,18 +183,42 @@ def _notes_on(fitted: Fitted) -> Iterator[str]:
         yield f"In days since 1970-01-01: {listed(list(map(schema.name, sorted(schema.dates))))}."
     if results.dependent_:
         yield f"Left out as redundant: {listed(list(results.dependent_))}."
+    yield from _notes_on_errors(fitted)
+    yield from (f"Warning: {message}." for message in results.warnings_)
+
+
+def _verdict_on_descent(fitted: Fitted) -> str:
+    results, gap = fitted.results, "there is no closed form"
+    verdict = "converged" if results.converged_ else "has NOT converged"
+    if results.best_loss_ is not None:
+        best = "the closed form" if fitted.settings.loss == "squared" else "Newton's method"
+        gap = f"gap to {best} {max(0, results.loss_ - results.best_loss_):.3g}"
+    return f"Method: {results.method_}, {verdict} after {results.n_iter_:,} epochs; {gap}."
+
+
+def _notes_on_errors(fitted: Fitted) -> Iterator[str]:
+    settings, results, errors = fitted.settings, fitted.results, fitted.settings.chosen_errors
     if results.no_uncertainty_:
         yield f"No standard errors: {results.no_uncertainty_}."
-    elif settings.errors == "robust":
+        return
+    if settings.loss == "poisson" and results.dispersion_ is not None:
+        allow = "assume that it is 1" if errors == "classical" else "allow for it"
+        yield f"The dispersion is {results.dispersion_:.6g}, and the {errors} standard errors {allow}."
+    if errors == "robust":
         yield f"The standard errors are robust ({'HC3' if settings.loss == 'squared' else 'sandwich'})."
-    yield from (f"Warning: {message}." for message in results.warnings_)
+    if results.is_weighted_ and (errors == "robust" or not settings.objective.is_likelihood):
+        yield "For the errors, each row counts as one observation, whatever its weight."
+    elif results.is_weighted_:
+        yield "For the errors, a row of weight c counts as c such rows."
 
 
 def _measures(fitted: Fitted) -> Iterator[str]:
     results = fitted.results
     yield f"Mean {fitted.settings.loss} loss {results.loss_:.6g}"
     if results.r2_ is not None:
-        yield f"R² {results.r2_:.6f}"
+        about = "" if fitted.settings.fit_intercept else " about the mean"
+        kind = "" if fitted.settings.objective.is_least_squares else "Efron's "
+        yield f"{kind}R²{about} {results.r2_:.6f}"
     if fitted.uncertainty is not None and (freedom := fitted.uncertainty.freedom):
         yield f"adjusted R² {results.adjusted_r2_:.6f}"
         yield f"{freedom:,} {'degree' if freedom == 1 else 'degrees'} of freedom"

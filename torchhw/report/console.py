@@ -45,18 +45,19 @@ class ResultTable(NamedTuple):
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
-    notes: Sequence[str] = ()  # lines below the table
+    notes: Sequence["str | ResultTable"] = ()  # lines, and further tables, below it
     left: int = 1  # how many columns are aligned to the left
 
     def as_text(self) -> str:
         rows = [list(map(printable, row)) for row in self._at_most(_MOST_TEXT_ROWS)]
         lines = table(list(map(printable, self.header)), rows, self.left)
-        return "\n".join([printable(self.title), *lines, *map(printable, self.notes)])
+        notes = (printable(x) if isinstance(x, str) else f"\n{x.as_text()}" for x in self.notes)
+        return "\n".join([printable(self.title), *lines, *notes])
 
     def as_html(self, most_rows: int = _MOST_HTML_ROWS) -> str:
         head = self._html_row("th", self.header)
         body = "".join(self._html_row("td", row) for row in self._at_most(most_rows))
-        notes = "".join(f"<p>{_escaped(note)}</p>" for note in self.notes)
+        notes = "".join(f"<p>{_escaped(x)}</p>" if isinstance(x, str) else x.as_html() for x in self.notes)
         grid = f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
         # The classes keep a notebook from typesetting what lies between two dollar signs.
         opening = '<div class="tex2jax_ignore mathjax_ignore">'

@@ -1,4 +1,4 @@
-"""The picture of a regression: the fit, its residuals, and the loss by degree."""
+"""The picture of a regression: the fit, its residuals or ROC curve, and the loss by degree."""
 
 from __future__ import annotations
 
@@ -69,8 +69,9 @@ def fit_figure(fit: TableFit) -> Figure:
     Otherwise the observed targets are drawn against the predicted ones. If there are more than 3,000 rows,
     a random 3,000 are shown.
 
-    Over the residuals, dashed lines show twice the spread that classical standard errors assume, and solid
-    ones twice the spread that the rows have. Where they part, use robust standard errors.
+    Over the residuals, dashed lines show twice the spread that the standard errors assume, and solid
+    ones twice the spread that the rows have. Where they part, use robust standard errors. A logistic fit has
+    an ROC curve in place of the residuals.
 
     Args:
         fit: What `torchhw.regression.fit_table` returned.
@@ -92,11 +93,13 @@ def fit_figure(fit: TableFit) -> Figure:
     figure = new_figure(4.8 * count, 4.2)
     panels = figure.subplots(1, count)
     groups = zip(
-        fit._sampled(_MOST_POINTS), (fit.model.n_rows_ or 0, fit.model.n_held_out_), (_TRAINING, _HELD_OUT)
+        fit.sample_batches(_MOST_POINTS),
+        (fit.model.n_rows_ or 0, fit.model.n_held_out_),
+        (_TRAINING, _HELD_OUT),
     )
     samples = [_sample(fit, *group) for group in groups]
     _draw_fit(panels[0], fit, samples)
-    _draw_residuals(panels[1], fit, samples)
+    (_draw_roc if fit.model.loss == "logistic" else _draw_residuals)(panels[1], fit, samples)
     if compares_degrees:
         _draw_losses(panels[2], fit)
     return figure
@@ -193,7 +196,7 @@ def _draw_observed_against_predicted(axes: Axes, fit: TableFit, samples: list[_S
     for sample in samples:
         axes.scatter(sample.predictions, sample.targets, **sample.style)
     if are_outcomes := _are_outcomes(fit.model.loss, samples[0]):
-        _draw_band_means(axes, samples[0], samples[0].targets)
+        _draw_band_means(axes, samples[0])
     line = _across([sample.predictions for sample in samples])
     axes.plot(line, line, color="black", label="a perfect fit")
     axes.set(title="Fit", xlabel=f"predicted {_target_label(fit)}", ylabel=_target_label(fit))
@@ -209,9 +212,9 @@ def _bands(predictions: np.ndarray) -> list[np.ndarray]:
     return [np.flatnonzero(bands == band) for band in np.unique(bands)]
 
 
-def _draw_band_means(axes: Axes, rows: _Sample, values: np.ndarray) -> None:
-    """Draw the mean of the values in each band. A single yes or no shows little about a probability."""
-    points = np.column_stack([rows.predictions, values])
+def _draw_band_means(axes: Axes, rows: _Sample) -> None:
+    """Draw the mean target in each band. A single yes or no shows little about a probability."""
+    points = np.column_stack([rows.predictions, rows.targets])
     weights = np.ones(len(points)) if rows.weights is None else rows.weights
     means = [np.average(points[band], axis=0, weights=weights[band]) for band in _bands(rows.predictions)]
     axes.plot(*np.transpose(means), "s", color=VERMILION, label="mean of a band of rows")
@@ -219,17 +222,33 @@ def _draw_band_means(axes: Axes, rows: _Sample, values: np.ndarray) -> None:
 
 def _residuals(loss: str, rows: _Sample) -> np.ndarray:
     """The residuals, scaled so that they would all have one spread if the loss suited the data."""
-    residuals, means = rows.targets - rows.predictions, rows.predictions
-    if _are_outcomes(loss, rows):
-        return np.asarray(residuals)
-    variances = {"logistic": means * (1 - means), "poisson": means}.get(loss, 1.0)
-    with np.errstate(all="ignore"):  # a probability may have been rounded to 0 or 1
-        return np.asarray(residuals * np.sqrt((1.0 if rows.weights is None else rows.weights) / variances))
+    weights, variances = 1.0 if rows.weights is None else rows.weights, rows.predictions
+    with np.errstate(all="ignore"):  # a rate may have been rounded to 0
+        return np.asarray(
+            (rows.targets - rows.predictions) * np.sqrt(weights / (variances if loss == "poisson" else 1))
+        )
 
 
 def _are_outcomes(loss: str, rows: _Sample) -> bool:
-    """Whether each row is one yes or no. Its spread then follows from its probability alone."""
+    """Whether each row is one yes or no."""
     return loss == "logistic" and bool(np.isin(rows.targets, (0, 1)).all())
+
+
+def _draw_roc(axes: Axes, fit: TableFit, samples: list[_Sample]) -> None:
+    """For each threshold, the share of the yeses that are predicted above it against that of the noes."""
+    for sample in samples:
+        _, ranks = np.unique(-sample.predictions, return_inverse=True)  # equal predictions make one step
+        weights = 1.0 if sample.weights is None else sample.weights
+        noes, yeses = (
+            np.bincount(ranks + 1, weights * x).cumsum() for x in (1 - sample.targets, sample.targets)
+        )
+        if noes[-1] and yeses[-1]:
+            curve = noes / noes[-1], yeses / yeses[-1]
+            label = f"{sample.style['label']}: area {np.trapezoid(curve[1], curve[0]):.3f}"
+            axes.plot(*curve, color=sample.style["color"], label=label)
+    axes.plot([0, 1], [0, 1], color="grey", linestyle="--", label="chance")
+    axes.set(title="ROC curve", xlabel="false positive rate", ylabel="true positive rate")
+    axes.legend(fontsize="small", loc="lower right")
 
 
 def _draw_residuals(axes: Axes, fit: TableFit, samples: list[_Sample]) -> None:
@@ -238,22 +257,21 @@ def _draw_residuals(axes: Axes, fit: TableFit, samples: list[_Sample]) -> None:
         style: dict[str, Any] = sample.style if len(samples) > 1 else {**sample.style, "label": None}
         axes.scatter(sample.predictions, _residuals(loss, sample), **style)
     axes.axhline(0, color="black", linewidth=1)
-    is_plain, bands = _are_outcomes(loss, training), _bands(training.predictions)
-    is_pearson = loss in ("logistic", "poisson") and not is_plain
-    if is_plain:
-        _draw_band_means(axes, training, _residuals(loss, training))
-    elif len(bands) > 1:
+    is_pearson, bands = loss == "poisson", _bands(training.predictions)
+    if len(bands) > 1:
         residuals = np.nan_to_num(_residuals(loss, training), posinf=0, neginf=0)
         assumed = 1.0 if is_pearson else _spread(residuals)
+        if is_pearson and fit.model.errors in ("auto", "quasi"):
+            assumed = math.sqrt(max(1.0, fit.model.dispersion_ or 0))
         centres = [np.median(training.predictions[band]) for band in bands]
         spreads = np.array([_spread(residuals[band]) for band in bands])
         for side, prefix in ((2, ""), (-2, "_")):  # the legend leaves out a label with an underscore
             axes.axhline(side * assumed, color="grey", linestyle="--", label=f"{prefix}2 × assumed spread")
             axes.plot(centres, side * spreads, ".-", color=VERMILION, label=f"{prefix}2 × observed spread")
     name = "Pearson residual" if is_pearson else "observed − predicted"
-    ylabel = name if is_plain or is_pearson or training.weights is None else f"({name}) × √weight"
+    ylabel = name if is_pearson or training.weights is None else f"({name}) × √weight"
     axes.set(title="Residuals", xlabel=f"predicted {_target_label(fit)}", ylabel=ylabel)
-    if len(samples) > 1 or is_plain or len(bands) > 1:
+    if len(samples) > 1 or len(bands) > 1:
         axes.legend(fontsize="small")
 
 

@@ -3,6 +3,7 @@
 import errno
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -57,3 +58,15 @@ def blaming(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise OSError(error.errno, f"cannot write: {error.strerror or error}", str(path)) from error
+
+
+@contextmanager
+def in_temporary_folder() -> Iterator[None]:
+    """If the block runs out of room for its temporary files, say where those are."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
+            raise
+        message = f"cannot write a temporary file: {error.strerror}. TMPDIR can name another folder"
+        raise OSError(error.errno, message, tempfile.gettempdir()) from error

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torchhw.errors import InputError
 from torchhw.storage.files import PathLike, replacing
 
-VERSIONS = {"lm": 4, "regression": 3}  # what is written; every earlier version is read too
+VERSIONS = {"lm": 4, "regression": 4}  # what is written; every earlier version is read too
 _LENGTH_BYTES = 8  # a file starts with its header's length
 _DTYPES = {"F": "<f", "I": "<i", "U": "<u"}  # safetensors writes F32 for numpy's f4
 

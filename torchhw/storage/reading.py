@@ -11,7 +11,7 @@ from io import BufferedReader, IncrementalNewlineDecoder
 from pathlib import Path
 from typing import Any
 
-from torchhw.errors import InputError
+from torchhw.errors import InputError, option
 from torchhw.storage.files import PathLike
 
 STANDARD_INPUT = "-"
@@ -124,9 +124,9 @@ class TextBlocks:
         block_bytes: int = BLOCK_BYTES,
         keep_nuls: bool = False,
         max_line_bytes: int = MAX_LINE_BYTES,
-        remedy: str = "name that with --encoding",
+        remedy: str = "",
     ) -> None:
-        self.remedy = remedy  # what the user should do about another encoding
+        self.remedy = remedy or f"name that with {option('encoding')}"  # for text in another encoding
         self.file, self.name, self.block_bytes = file, name, block_bytes
         self.keep_nuls, self.max_line_bytes = keep_nuls, max_line_bytes
         self.encoding, self.lines_read = encoding or "utf_8", 0
@@ -226,7 +226,8 @@ def _decoder_for(encoding: str) -> codecs.IncrementalDecoder:
     try:
         "a".encode(encoding)  # fails for codecs that are not of text, such as base64
     except LookupError:
-        raise InputError(f"--encoding must name a text encoding, such as cp949; got {encoding!r}") from None
+        message = f"{option('encoding')} must name a text encoding, such as cp949; got {encoding!r}"
+        raise InputError(message) from None
     return codecs.getincrementaldecoder(encoding)()
 
 

@@ -15,6 +15,13 @@ def whole(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
     return cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
 
 
+def frame_column(cells: Any, index: int) -> pa.Array:
+    """A column of a data frame or of a matrix. NaN is missing."""
+    if hasattr(cells, "get_columns"):
+        return whole(cells.to_series(index).to_arrow())
+    return whole(pa.array(getattr(cells, "iloc", cells)[:, index], from_pandas=True))
+
+
 def to_numpy(cells: pa.Array, dtype: Any = np.float64, null: float = np.nan) -> np.ndarray:
     """The values of an array that holds `dtype`, with `null` for those that are missing."""
     if not len(cells):

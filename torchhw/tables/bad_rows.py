@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 import pyarrow as pa
 
-from torchhw.errors import InputError
+from torchhw.errors import InputError, option
 from torchhw.tables.arrow import is_null, is_string, mask, matches
 from torchhw.tables.batch import RawRows
 from torchhw.tables.cells import exactly, is_number, is_text
@@ -20,7 +20,7 @@ _HOLDS_NUMBER = r"^[^\pL]*\pN[^\pL]*(?:[eE][-+]?\d+\s*)?$"  # a loose test, whic
 _YEAR = r"(?:1[89]|2[01])\d\d"
 _ROWS_AT_FIRST = 20
 _JOINED = "a second table with this header starts here, and they were joined"
-_CURE_FOR_QUOTES = "give --no-quotes if quotes are ordinary characters in this file"
+
 
 Misfits = dict[int, list[str]]  # the cells of each line that is not of the usual width
 
@@ -104,7 +104,8 @@ class RowFormat:
                 if self._is_other_header(cells, next_row, follows_gap):
                     raise InputError(
                         f"line {line} looks like the header of another table, whose columns may differ; "
-                        f"{_how_to_pick(line)}. If it is a row without values, name its words with --missing"
+                        f"{_how_to_pick(line)}. If it is a row without values, name its words with "
+                        + option("missing")
                     )
         is_row[np.isin(lines, list(raw.broken))] = False
         return is_row
@@ -160,18 +161,18 @@ class RowFormat:
         return {word for word in words if _NAME(word) and is_text(word) and not self.head.is_missing(word)}
 
     def check_multiline_row(self, lines: list[str], line: int) -> None:
-        """Refuse a quoted cell whose lines look like rows, unless the user gave --quotes."""
+        """Refuse a quoted cell whose lines look like rows, unless the user asked for quotes."""
         split = (text.split(self.delimiter) for text in lines)
         rows = [cells for cells in split if len(cells) >= self.layout.usual_width]
         with_numbers = [row for row in rows if any(is_number(cell.strip('"')) for cell in row)]
         if len(with_numbers) > 1 and self.head.options.quotes is None:
             raise InputError(
                 f"a quote on line {line} takes in the rows down to line {line + len(lines) - 1}; "
-                f"{_CURE_FOR_QUOTES}, or --quotes if that is one cell"
+                f"{_cure_for_quotes()}, or {option('quotes', True)} if that is one cell"
             )
 
     def unclosed_quote(self, line: int, where: str = "on") -> InputError:
-        return InputError(f"a quote {where} line {line} is never closed; {_CURE_FOR_QUOTES}")
+        return InputError(f"a quote {where} line {line} is never closed; {_cure_for_quotes()}")
 
 
 def _are_run_of_years(cells: list[str]) -> bool:
@@ -181,4 +182,9 @@ def _are_run_of_years(cells: list[str]) -> bool:
 
 
 def _how_to_pick(line: int) -> str:
-    return f"--lines 1-{line - 1} reads what is above, and --lines {line}- what is below"
+    above, below = option("lines", (1, line - 1)), option("lines", (line, None))
+    return f"{above} reads what is above, and {below} what is below"
+
+
+def _cure_for_quotes() -> str:
+    return f"give {option('quotes', False)} if quotes are ordinary characters in this file"

@@ -1,14 +1,15 @@
-"""Batches of rows. A source gives `RawRows`, a `TableBatch` converts them, and a `SkipLog` notes the gaps."""
+"""Batches of rows. A source gives `RawRows`, and a `TableBatch` converts them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import islice, repeat
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from torchhw.errors import option
 from torchhw.tables.arrow import as_text, is_string, keep, matches, to_numpy
 from torchhw.tables.cells import (
     FLAG,
@@ -25,15 +26,12 @@ from torchhw.tables.cells import (
 )
 from torchhw.tables.column_types import FileSample, declared_kind
 from torchhw.tables.dates import arrow_to_days, date_readings, parse_dates, period_starts, possible_orders
-from torchhw.tables.options import as_options
 from torchhw.tables.separator import quoted
 
 Share = tuple[int, int]  # a rank, from 0, and the number of ranks
 EVERYTHING = (0, 1)
 _YEAR_10000 = 2_932_897.0  # in days. 9999-12-31 23:59:59.999999, a common code, rounds up to it
 _HAS_TOTAL = rf"(?i)(?:^|\PL)(?:{TOTAL})(?:\PL|$)"
-_MOST_LISTED = 10_000  # skipped lines, and notes, that are kept. Further ones are only counted
-Place = int | tuple[str, int]  # a line or, in a table of several files, a file's name and a line
 
 
 class ColumnRequest(NamedTuple):
@@ -114,7 +112,8 @@ class TableBatch:
         self.dates = {index: self._dates(index) for index in selection.dates}
         self.texts = {index: as_text(self.cells[index]) for index in selection.texts}
         if options.skip:
-            self.drop(sorted(rows_labelled(self._labels.values(), exactly(options.skip))), "--skip names it")
+            named = sorted(rows_labelled(self._labels.values(), exactly(options.skip)))
+            self.drop(named, f"{option('skip')} names it")
         labelled = rows_labelled(self._labels.values(), _HAS_TOTAL)
         self.labelled = {row: label for row, label in labelled.items() if label not in options.literal}
         self.units = {
@@ -146,13 +145,30 @@ class TableBatch:
 
     def faults(self, most: int | None = None) -> dict[int, str]:
         """The reason why each unusable row cannot be used, by line. `most` limits their number."""
-        rows = np.flatnonzero(~self.is_usable)[:most]
-        faults: dict[int, str] = {}
-        for index, form, is_good in self._goodness() if rows.size else ():
-            for row in rows[~is_good[rows]].tolist():
-                if row not in faults:
-                    faults[row] = f"{self._conversion.first.names[index]} {self._fault(index, form, row)}"
-        return {int(self.lines[row]): faults[row] for row in sorted(faults)}
+        faults = (
+            each
+            for why, rows in self.fault_groups
+            for each in zip(self.lines[rows[:most]].tolist(), repeat(why))
+        )
+        return dict(sorted(faults)[:most])
+
+    @cached_property
+    def fault_groups(self) -> list[tuple[str, np.ndarray]]:
+        """Each reason with its rows. A row's reason is that of its first bad cell."""
+        found, is_left = [], ~self.is_usable
+        for index, form, is_good in self._goodness() if is_left.any() else ():
+            is_bad, is_left = is_left & ~is_good, is_left & is_good
+            if not is_bad.any():
+                continue
+            cells, name = self.cells[index], self._conversion.first.names[index]
+            written = encode_levels(keep(cells, is_bad), str) if is_string(cells) else None
+            codes, texts = written or (np.full(is_bad.sum(), -1), [])
+            rows = np.flatnonzero(is_bad)[codes.argsort(kind="stable")]
+            groups = np.split(rows, np.bincount(codes + 1).cumsum()[:-1])
+            found += [
+                (f"{name} {self._fault(x, form)}", own) for x, own in zip(["", *texts], groups) if len(own)
+            ]
+        return found
 
     def drop(self, rows: Sequence[int] | np.ndarray, why: str | list[str]) -> None:
         """Move rows to `broken`, with one reason for all or one for each."""
@@ -160,7 +176,8 @@ class TableBatch:
         is_kept[places] = False
         self.broken |= zip(self.lines[places].tolist(), repeat(why) if isinstance(why, str) else why)
         self.lines, self._count = self.lines[is_kept], int(is_kept.sum())
-        vars(self).pop("is_usable", None)
+        for name in ("is_usable", "fault_groups"):
+            vars(self).pop(name, None)
         for values in (self.numbers, self.dates):
             values.update({index: column[is_kept] for index, column in values.items()})
         for cells in (self.texts, self.cells, self._labels):
@@ -174,15 +191,13 @@ class TableBatch:
             *((index, "level", levels.codes >= 0) for index, levels in self.levels.items()),
         ]
 
-    def _fault(self, index: int, form: str, row: int) -> str:
-        cells = self.cells[index]
-        cell = (cells[row].as_py() or "").strip() if is_string(cells) else ""
+    def _fault(self, cell: str, form: str) -> str:
         head = self._conversion.head
         is_missing = head.is_missing(cell)
         if cell == UNCALCULATED:
             return "is a formula that was never calculated; open the workbook in a spreadsheet and save it"
         if form == "level" and cell and cell.lower() not in head.missing_words and not is_number(cell):
-            return f"is missing; if {cell!r} is a level, give {as_options('--literal', [cell])}"
+            return f"is missing; if {cell!r} is a level, give {option('literal', [cell])}"
         if form == "number" and (is_missing or not (is_text(cell) or is_number(cell))):
             return "is missing or infinite"
         return "is missing" if is_missing else f"is {quoted(cell)}, not a {form}"
@@ -250,55 +265,3 @@ class TableBatch:
 
         is_code = pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(cells)), pa.array(codes, pa.string()))
         return pc.if_else(is_code, None, cells)
-
-
-@dataclass
-class Remarks:
-    """Messages about lines: how many there are, and the text of the first ones."""
-
-    count: int = 0
-    first: dict[tuple[int, int], str] = field(default_factory=dict)  # by the file's number and the line
-
-    @property
-    def room(self) -> int:
-        return _MOST_LISTED - len(self.first)
-
-    def add(self, file_number: int, remarks: dict[int, str], count: int) -> None:
-        """Add a batch's `count` remarks, of which those that fit are given. Batches must come in order."""
-        self.count += count
-        self.first |= {(file_number, line): remarks[line] for line in sorted(remarks)[: self.room]}
-
-    def __add__(self, other: "Remarks") -> "Remarks":
-        first = islice(sorted((self.first | other.first).items()), _MOST_LISTED)
-        return Remarks(self.count + other.count, dict(first))
-
-
-@dataclass
-class SkipLog:
-    """The lines that were skipped or noted, collected batch by batch. `+` joins the logs of ranks."""
-
-    files: Sequence[str]
-    skipped: Remarks = field(default_factory=Remarks)
-    notes: Remarks = field(default_factory=Remarks)
-    lines_above: dict[int, list[int]] = field(default_factory=dict)  # by the file's number
-
-    def add(self, batch: TableBatch) -> None:
-        count = len(batch.broken) + len(batch) - int(batch.is_usable.sum())
-        if count:
-            self.skipped.add(batch.file_number, batch.broken | batch.faults(self.skipped.room), count)
-        self.notes.add(batch.file_number, batch.notes, len(batch.notes))
-        if batch.lines_above:
-            self.lines_above[batch.file_number] = batch.lines_above
-
-    def __add__(self, other: "SkipLog") -> "SkipLog":
-        above = dict(sorted((self.lines_above | other.lines_above).items()))
-        return SkipLog(self.files, self.skipped + other.skipped, self.notes + other.notes, above)
-
-    def by_place(self, remarks: Remarks) -> dict[Place, str]:
-        if len(self.files) == 1:
-            return {line: text for (_, line), text in remarks.first.items()}
-        return {(self.files[number], line): text for (number, line), text in remarks.first.items()}
-
-    def of_file(self, number: int) -> str:
-        """The words " of FILE" for a message about a line, or nothing if there is only one file."""
-        return f" of {self.files[number]}" if len(self.files) > 1 else ""

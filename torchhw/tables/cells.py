@@ -9,15 +9,18 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from torchhw.errors import InputError
+from torchhw.errors import InputError, option
 from torchhw.tables.arrow import as_text, is_string, keep, mask, matches, to_numpy
 
 _NO_VALUE = r"na n/a n.a. <na> nan null none nil ? - -- – — . .. ... … : \n #n/a #div/0! #value! #num! #ref!"
 MISSING = frozenset(["", *_NO_VALUE.split()])
 UNCALCULATED = "=formula never calculated; resave it"  # written for a workbook's formula with no value
 FLAG = r"\s*[*†‡]+\s*$"  # a footnote's mark after a number
-_NOT_TEXT = MISSING | {"inf", "infinity", UNCALCULATED}
-_CURE = "say which with --decimal . or --decimal ,"
+_NOT_TEXT = {
+    *MISSING,
+    UNCALCULATED,
+    *(sign + x for sign in ("", "+", "-") for x in ("inf", "infinity", "nan")),
+}
 _GAPS = " \u00a0\u202f\u2009'’"  # these may separate groups of digits
 _CURRENCIES = "$€£¥₹"
 _SYMBOLS = f"{_CURRENCIES}\u00a0\u202f "  # these may stand before or after a number
@@ -40,8 +43,9 @@ def _pattern(decimal: str, thousands: str) -> str:
         rf"[1-9]\d{{0,2}}(?:(?:[{thousands}{_GAPS}]\d{{3}})+|(?:[{thousands}]\d\d)+[{thousands}]\d{{3}})"
     )
     digits = rf"(?:(?:\d+|{grouped})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?"
+    cents = rf"(?:\d+|{grouped})[{decimal}]\d\d"  # ledgers write 12.50-, but 50- may be an age group
     body = rf"[{_SYMBOLS}]*{digits}[{_SYMBOLS}]*%?"
-    return rf"^(?:[{_SYMBOLS}]*[-+]?{body}|[{_SYMBOLS}]*\({body}\)|{body}-)$"
+    return rf"^(?:[{_SYMBOLS}]*[-+]?{body}|[{_SYMBOLS}]*\({body}\)|[{_SYMBOLS}]*{cents}[{_SYMBOLS}]*-)$"
 
 
 _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
@@ -63,7 +67,7 @@ def is_number(cell: str) -> bool:
 
 def is_text(cell: str) -> bool:
     """Whether a cell is neither a number, nor infinite, nor a way of writing that it is missing."""
-    return cell.strip().lower().lstrip("+-") not in _NOT_TEXT and not is_number(cell)
+    return cell.strip().lower() not in _NOT_TEXT and not is_number(cell)
 
 
 def proven_mark(cells: Iterable[str]) -> str | None:
@@ -126,15 +130,16 @@ def _checked_mark(
 
     if style.is_given and style.mark:
         return style.mark
+    cure = f"say which with {option('decimal', '.')} or {option('decimal', ',')}"
     proofs = {".": fits["."] & ~fits[","], ",": fits[","] & ~fits["."]}
     proven = [mark for mark, rows in proofs.items() if rows.any()]
     if len(proven) == 2:
         point, comma = map(first, proofs.values())
-        raise InputError(f"column {name!r} mixes decimal marks: {point} and {comma}; {_CURE}")
+        raise InputError(f"column {name!r} mixes decimal marks: {point} and {comma}; {cure}")
     if proven and style.mark not in (None, *proven):
         raise InputError(
             f"column {name!r} mixes decimal marks: its first rows were read with {style.mark!r}, "
-            f"but it has {first(proofs[proven[0]])}; {_CURE}"
+            f"but it has {first(proofs[proven[0]])}; {cure}"
         )
     if proven:
         return proven[0]
@@ -143,7 +148,7 @@ def _checked_mark(
         if (either := fits["."] & matches(cells, f"[{sign}]")).any():
             raise InputError(
                 f"column {name!r} is ambiguous: in {first(either)}, {sign!r} could be a decimal mark "
-                f"or a thousands separator; {_CURE}"
+                f"or a thousands separator; {cure}"
             )
     return style.mark or "."
 

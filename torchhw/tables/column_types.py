@@ -70,6 +70,7 @@ class FileSample:
     separator: str = ","
     kinds: dict[int, Kind] = field(default_factory=dict)  # declared by the file, or found by `kind`
     lines_above: list[int] = field(default_factory=list)  # such as a title's; blank lines are not listed
+    categories: set[int] = field(default_factory=set)  # the columns that a data frame declares as such
     periods: dict[int, str] = field(default_factory=dict)  # the frequency of each column of pandas' Periods
 
     @cached_property
@@ -150,7 +151,8 @@ class FileSample:
 
     def level_of(self, index: int, cell: str) -> str | None:
         """A trimmed cell's category, or None if it is missing."""
-        if self.is_missing(cell):
+        is_minus = cell in ("-", "–") and cell not in self.missing_words and "+" in self.samples[index]
+        if self.is_missing(cell) and not is_minus:
             return None
         truth = truth_of(cell) if self.kind(index) == "boolean" else None
         if truth is not None and not are_letter_codes({cell, *self.samples[index]}):

@@ -9,7 +9,7 @@ from importlib import import_module
 import numpy as np
 import pyarrow as pa
 
-from torchhw.errors import InputError
+from torchhw.errors import InputError, option
 from torchhw.tables.arrow import is_null, to_numpy
 from torchhw.tables.cells import is_number
 
@@ -18,7 +18,7 @@ _SECONDS_IN_A_DAY = 86_400
 _TICKS_IN_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _FIRST_SHORT_YEAR = 1969  # as in POSIX: 69 is 1969, and 68 is 2068
 _DISPUTED_YEARS = range(2030, 2069)  # Excel reads 30 to 68 as 1930 to 1968
-_GIVE_THE_ORDER = "give the order of day, month and year with --dates dmy, mdy or ymd"
+
 _MONTH_NAMES = "january february march april may june july august september october november december"
 _MONTHS = {
     name[:length]: number for number, name in enumerate(_MONTH_NAMES.split(), 1) for length in (3, 4, None)
@@ -124,7 +124,8 @@ def parse_dates(
     spellings, codes = encoded.dictionary.to_pylist(), to_numpy(encoded.indices, np.int32, -1)
     meanings = [date_readings(cell, orders == {"ymd"}) for cell in spellings]
 
-    def refusal(code: int, cause: str, cure: str = _GIVE_THE_ORDER) -> InputError:
+    def refusal(code: int, cause: str, cure: str = "") -> InputError:
+        cure = cure or f"give the order of day, month and year with {option('dates')}: dmy, mdy or ymd"
         line = line_of(int((codes == code).argmax()))
         return InputError(f"column {name!r}: {spellings[code]!r} on line {line} {cause}; {cure}")
 
@@ -140,7 +141,7 @@ def parse_dates(
     dates = {code: _date_of(day) for code, day in enumerate(days) if day == day}
     for code, cell in enumerate(spellings):
         if code not in dates and is_number(cell):
-            cure = f"write it as a date, or skip its row with --missing {cell.strip()}"
+            cure = f"write it as a date, or skip its row with {option('missing', [cell.strip()])}"
             raise refusal(code, "is a number among dates", cure)
         if code in dates and dates[code].year in _DISPUTED_YEARS and str(dates[code].year) not in cell:
             raise refusal(code, "does not show its century", "write the years with four digits")

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from itertools import pairwise
 from typing import NamedTuple
 
-from torchhw.errors import InputError
+from torchhw.errors import InputError, option
 from torchhw.tables.cells import is_number, is_text
 from torchhw.tables.options import ReadOptions
 from torchhw.tables.separator import (
@@ -77,8 +77,11 @@ def _named_header(records: list[Record], separator: str, wanted: Collection[str]
     most = max(counts)
     if not most:
         return None
-    best = []
+    best: list[Record] = []
     for record, count in zip(records, counts):
+        follows_words = best and not has_number(best[-1]) and 2 * sum(map(bool, best[-1].cells)) > width
+        if follows_words and has_number(record):  # the rows have begun, and a name in one is a value
+            break
         if count == most:
             best.append(record)
         elif best and is_mostly_numbers(record):
@@ -87,8 +90,7 @@ def _named_header(records: list[Record], separator: str, wanted: Collection[str]
     columns = _columns_named(header, keys)
     if columns.isdisjoint(numeric_columns([record for record in records if len(record.cells) == width])):
         # In a column of words the name may come again as a value, as y does among y and n.
-        alike = (each for each in best if _columns_named(each, keys) == columns)
-        return next((each for each in alike if 2 * sum(map(bool, each.cells)) > width), header)
+        return next((each for each in best if 2 * sum(map(bool, each.cells)) > width), header)
     return header
 
 
@@ -121,7 +123,7 @@ def _layout_by_looks(records: list[Record], separator: str, options: ReadOptions
     if _may_be_names(first, others, numeric):
         raise InputError(
             f"line {first.line} could be a header of numbers, or a row; "
-            f"say which with --header-line {first.line} or --header-line 0"
+            f"say which with {option('header_line', first.line)} or {option('header_line', 0)}"
         )
     return _without_header(records, first.line)
 
@@ -178,7 +180,8 @@ def _layout_under(header: Record, records: list[Record], separator: str, options
     if separator == SPACES and options.row_names is None:
         _check_spaced_names(header, names, rows, width)
     if options.row_names and len(names) >= width:
-        raise InputError(f"--row-names needs rows with more cells than the header on line {header.line}")
+        needs = f"needs rows with more cells than the header on line {header.line}"
+        raise InputError(f"{option('row_names', True)} {needs}")
     is_undecided = options.row_names is None and len(names) < width
     if options.row_names or (is_undecided and _has_row_names(header, names, rows, separator, keys)):
         filled = [at + 1 for at, cells in enumerate(zip(*(row.cells for row in rows))) if all(cells)]
@@ -220,8 +223,8 @@ def _names_in(header: Record, separator: str, width: int, keys: set[str]) -> lis
 def _check_spaced_names(header: Record, names: list[str], rows: list[Record], width: int) -> None:
     """Refuse aligned text if a name seems to contain a space, which would shift the names after it."""
     cure = (
-        "put names with spaces in quotes, or give --header-line 0 and the columns' numbers, "
-        "or tie the names from the left with --no-row-names"
+        f"put names with spaces in quotes, or give {option('header_line', 0)} and the columns' numbers, "
+        f"or tie the names from the left with {option('row_names', False)}"
     )
     if len(names) > width:
         raise UnmatchedNames(
@@ -266,8 +269,9 @@ def _has_row_names(
         return False
     raise UnmatchedNames(
         f"the header on line {header.line} has {len(names)} names, but line {rows[0].line} has "
-        f"{len(rows[0].cells)} cells; give --row-names if the names are those of the last columns, or "
-        "--no-row-names if of the first. If neither, give --header-line 0 and the columns' numbers"
+        f"{len(rows[0].cells)} cells; give {option('row_names', True)} if the names are those of the last "
+        f"columns, or {option('row_names', False)} if of the first. If neither, give "
+        f"{option('header_line', 0)} and the columns' numbers"
     )
 
 

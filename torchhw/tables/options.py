@@ -1,13 +1,9 @@
 """The options with which a user says how to read a file."""
 
-import shlex
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from torchhw.errors import InputError, require_choice, require_count
+from torchhw.errors import InputError, option, require_choice, require_count
 from torchhw.tables.cells import is_text
-
-_MOST_ADVISED = 100  # a message suggests an option for at most this many values
 
 
 @dataclass(frozen=True)
@@ -38,14 +34,17 @@ class ReadOptions:
             if not can_separate:
                 raise InputError(f"the separator must be one ASCII character; got {separator!r}")
         if not all(map(is_text, self.skip)):
-            raise InputError("--skip takes a row's label, such as Subtotal; for a number, use --missing")
+            raise InputError(
+                f"{option('skip')} takes a label, such as Subtotal; for a number, use {option('missing')}"
+            )
         if both := {*self.literal} & {*self.skip, *self.missing}:
-            raise InputError(f"{min(both)!r} cannot be both kept by --literal and left out")
+            raise InputError(f"{min(both)!r} cannot be both kept by {option('literal')} and left out")
         if self.header_line is not None:
             require_count("header_line", self.header_line, 0)
-        require_count("the first of --lines", self.first_line)
+        require_count(f"the first of {option('lines')}", self.first_line)
         if self.last_line is not None:
-            require_count("the last of --lines", self.last_line, max(self.first_line, self.header_line or 0))
+            least = max(self.first_line, self.header_line or 0)
+            require_count(f"the last of {option('lines')}", self.last_line, least)
 
     @property
     def first_line(self) -> int:
@@ -59,9 +58,4 @@ class ReadOptions:
         """Refuse the options that mean nothing for a kind of file."""
         for name in names:
             if getattr(self, name) is not None:
-                raise InputError(f"--{name.replace('_', '-')} does not apply to {file}")
-
-
-def as_options(option: str, values: Iterable[str]) -> str:
-    """Text such as `--skip a --skip b`, quoted so that it can be pasted into a shell."""
-    return " ".join(f"{option} {shlex.quote(each)}" for each in list(dict.fromkeys(values))[:_MOST_ADVISED])
+                raise InputError(f"{option(name)} does not apply to {file}")

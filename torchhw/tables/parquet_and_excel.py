@@ -1,4 +1,4 @@
-"""Tables that are not text: Parquet files, pyarrow columns in memory, and workbooks.
+"""Tables that are not text: Parquet files, data frames and other columns in memory, and workbooks.
 
 Parquet and pyarrow keep their columns' types. A workbook's sheet is written out as CSV, with a line for each
 row, so that its header and its odd rows are found by the same code as in a text file.
@@ -19,8 +19,8 @@ from xml.etree import ElementTree
 import numpy as np
 import pyarrow as pa
 
-from torchhw.errors import InputError
-from torchhw.tables.arrow import as_text, whole
+from torchhw.errors import InputError, option
+from torchhw.tables.arrow import as_text, frame_column, whole
 from torchhw.tables.batch import ColumnRequest, RawRows, Share
 from torchhw.tables.cells import UNCALCULATED
 from torchhw.tables.column_types import FileSample, declared_kind
@@ -56,18 +56,44 @@ def _head_of(header: list[str], columns: Sequence[pa.Array], options: ReadOption
 class ColumnsInMemory:
     """A table that a program has made."""
 
-    name, encoding = "the table", "utf_8"
+    encoding = "utf_8"
 
-    def __init__(self, names: list[str], columns: Sequence[pa.ChunkedArray], lines: np.ndarray) -> None:
-        self.columns, self.lines = list(map(_plain, columns)), lines
+    def __init__(
+        self, name: str, names: list[str], columns: Sequence[Any], lines: np.ndarray, options: ReadOptions
+    ) -> None:
+        self.name, self.columns, self.lines = name, list(map(_plain, columns)), lines
         first_rows = [cells[: _rows_in(_HEAD_CELLS, names)] for cells in self.columns]
-        self.head = _head_of(names, first_rows, ReadOptions())
+        self.head = _head_of(names, first_rows, options)
+        for index, cells in enumerate(columns):
+            if frequency := getattr(cells.type, "freq", None):  # pandas' Periods
+                self.head.kinds[index], self.head.periods[index] = "date", frequency
+            elif pa.types.is_dictionary(cells.type):
+                self.head.categories.add(index)
+
+    @classmethod
+    def of_frame(cls, frame: Any, options: ReadOptions) -> "ColumnsInMemory":
+        """A pandas or polars frame. Its rows are numbered from 0, as its own methods number them."""
+        if not len(frame):
+            raise InputError("the data frame has no rows")
+        columns = [_column_of(frame, index) for index in range(frame.shape[1])]
+        names = [str(name).strip() for name in frame.columns]
+        return cls(
+            "the data frame (whose lines count from 0)", names, columns, np.arange(len(frame)), options
+        )
 
     def raw_rows(self, request: ColumnRequest, share: Share) -> Iterator[Callable[[], RawRows]]:
         rank, size = share
         rows = slice(len(self.lines) * rank // size, len(self.lines) * (rank + 1) // size)
         columns, lines = {at: cells[rows] for at, cells in enumerate(self.columns)}, self.lines[rows]
         yield partial(RawRows, columns, len(lines), lambda: lines)
+
+
+def _column_of(frame: Any, index: int) -> pa.Array:
+    try:
+        return frame_column(frame, index)
+    except (pa.ArrowException, OverflowError):  # it mixes types, as a file's column may, so read it as text
+        cells = frame.iloc[:, index]
+        return pa.array(list(map(str, cells)), pa.string(), mask=cells.isna().to_numpy())
 
 
 class ParquetFile:
@@ -223,7 +249,8 @@ def _choose_sheet(book: Any, name: str, options: ReadOptions) -> str:
             counts[sheet] = max(count_keys(each, keys) for each in words)
     best = [sheet for sheet, count in counts.items() if count == max(counts.values())] or sheets[:1]
     if len(best) > 1:
-        raise InputError(f"{name} has the sheets {', '.join(map(repr, best))}; pick one with --sheet")
+        found = list(map(repr, best))
+        raise InputError(f"{name} has the sheets {', '.join(found)}; pick one with {option('sheet')}")
     return best[0]
 
 

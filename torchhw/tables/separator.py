@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from torchhw.errors import InputError
+from torchhw.errors import InputError, option
 from torchhw.tables.cells import is_number, is_text
 from torchhw.tables.options import ReadOptions
 
@@ -156,6 +156,6 @@ def _is_spaced(at_spaces: list[Record], at_other: list[Record], other: str) -> b
     if may_be_thousands and other == "," and len(at_spaces) == len(at_other):
         raise InputError(
             f"line {at_other[0].line} splits into numbers at commas and at spaces; "
-            "say which with --separator , or --separator space"
+            f"say which with {option('separator', ',')} or {option('separator', ' ')}"
         )
     return len(at_spaces) >= len(at_other) + may_be_thousands

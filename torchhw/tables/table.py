@@ -15,13 +15,14 @@ from dataclasses import replace
 from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from torchhw.errors import InputError, require_count
+from torchhw.errors import InputError, option, require_count
 from torchhw.runtime.threads import in_order_on_threads
-from torchhw.storage.files import PathLike
+from torchhw.storage.files import PathLike, in_temporary_folder
 from torchhw.storage.reading import is_standard_input, name_of, open_bytes
 from torchhw.tables.batch import EVERYTHING, Conversion, RawRows, Selection, Share, TableBatch
 from torchhw.tables.column_types import Kind, kind_of
@@ -42,11 +43,11 @@ _PARQUET = b"PAR1"
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx and .ods, which are zip files, and .xls
 _TEXT_OPTIONS = ("encoding", "separator", "quotes")
 _LAYOUT_OPTIONS = ("header_line", "lines", "row_names")
-_UNLIKE_A_TOTAL = "it is labelled as a total but does not add up, so it is used; --skip can leave it out"
+_UNLIKE_A_TOTAL = "it is labelled as a total but does not add up, so it is used; {} can leave it out"
 
 
 def read_table(
-    path: PathLike | Sequence[PathLike],
+    path: PathLike | Sequence[PathLike] | Any,
     wanted: Collection[str] = (),
     *,
     encoding: str | None = None,
@@ -66,6 +67,7 @@ def read_table(
 
     Args:
         path: The file, compressed or not, or "-" for standard input. Or several with the same columns.
+            Or a pandas or polars frame, whose lines are its rows' positions from 0.
         wanted: Names that the header should hold. They help to find it, and any column can still be read.
         encoding: The text's encoding, by any name that Python knows.
         separator: One ASCII character. " " is any run of spaces and tabs.
@@ -94,9 +96,6 @@ def read_table(
         >>> table.names, table.numbers(1)
         (['Speed', 'Distance'], array([ 8.5, 21.5]))
     """
-    paths = [path] if isinstance(path, str | os.PathLike) else list(path)
-    if not paths or sum(map(is_standard_input, paths)) > 1:
-        raise InputError("give one file or more, and standard input at most once")
     options = ReadOptions(
         wanted=tuple(wanted),
         encoding=encoding,
@@ -112,7 +111,26 @@ def read_table(
         dates=dates,
         sheet=None if sheet is None else str(sheet),
     )
-    return Table._of_files([_TableFile(each, options) for each in paths])
+    table = Table.__new__(Table)
+    if hasattr(path, "columns"):
+        options.refuse((*_TEXT_OPTIONS, *_LAYOUT_OPTIONS, "sheet"), "a data frame")
+        table._begin_with(ColumnsInMemory.of_frame(path, options), [])
+        return table
+    paths = [path] if isinstance(path, str | os.PathLike) else list(path)
+    if not paths or sum(map(is_standard_input, paths)) > 1:
+        raise InputError("give one file or more, and standard input at most once")
+    files = [_TableFile(each, options) for each in paths]
+    with _naming(files[0].name, len(files)):  # the others are opened when they are read, so there can be many
+        table._begin_with(files[0].open(), files)
+    return table
+
+
+def as_table(given: Any) -> "Table":
+    if not (isinstance(given, Table) or (hasattr(given, "columns") and hasattr(given, "dtypes"))):
+        raise InputError(
+            f"the table must be a data frame, or come from read_table; got {type(given).__name__}"
+        )
+    return given if isinstance(given, Table) else read_table(given)
 
 
 def _as_cells(given: Collection[str | float]) -> tuple[str, ...]:
@@ -122,7 +140,7 @@ def _as_cells(given: Collection[str | float]) -> tuple[str, ...]:
 class Table:
     """A table, as `read_table` opened it. Its rows stay in the file until they are asked for.
 
-    `batches` reads a table of any size. `numbers`, `cell`, `columns`, `lines` and `broken` hold all its rows.
+    `batches` reads a table of any size. `numbers`, `columns`, `lines` and `broken` hold all its rows.
 
     Args:
         names: For a table in memory, the columns' names.
@@ -147,19 +165,12 @@ class Table:
     """
 
     def __init__(self, names: list[str], columns: Sequence[pa.ChunkedArray], lines: np.ndarray) -> None:
-        self._begin_with(ColumnsInMemory(names, columns, lines), [])
-
-    @classmethod
-    def _of_files(cls, files: list["_TableFile"]) -> "Table":
-        """Only the first file is opened now, and the others when they are read, so there can be many."""
-        table = cls.__new__(cls)
-        with _naming(files[0].name, len(files)):
-            table._begin_with(files[0].open(), files)
-        return table
+        self._begin_with(ColumnsInMemory("the table", names, columns, lines, ReadOptions()), [])
 
     def _begin_with(self, first: Source, files: list["_TableFile"]) -> None:
         self._first, self._files, self.files = first, files, [file.name for file in files] or [first.name]
         self.head = head = first.head
+        self.is_file = bool(files)
         self.names, self.has_header, self.lines_above = head.names, head.has_header, head.lines_above
         is_unnamed = (not name or name.startswith(_INDEX_OF_PANDAS) for name in head.header)
         self.unnamed = frozenset(index for index, flag in enumerate(is_unnamed) if flag and head.has_header)
@@ -199,9 +210,10 @@ class Table:
         if len(self.names) > _MOST_LISTED_NAMES:
             listed += ", …"
         if self.encoding == "cp1252" and not listed.isascii():  # text in another encoding often passes for it
-            listed += f". If these are garbled, name the file's encoding with --encoding: {_USUAL_ENCODINGS}"
+            listed += f". If these are garbled, name the file's encoding with {option('encoding')}: "
+            listed += _USUAL_ENCODINGS
         if not self.has_header:
-            listed += ". No header was found; --header-line names its line"
+            listed += f". No header was found; {option('header_line')} names its line"
         raise InputError(f"there is no column {name!r}; the columns are {listed}")
 
     def kind(self, index: int) -> Kind:
@@ -226,14 +238,6 @@ class Table:
             if len(kinds) == len(empty):
                 break
         return kinds
-
-    def is_numeric(self, index: int) -> bool:
-        """Whether a column's `kind` is "number".
-
-        Args:
-            index: The column, from 0.
-        """
-        return self.kind(index) == "number"
 
     def batches(
         self,
@@ -310,15 +314,6 @@ class Table:
         batches = self._batches(Selection(numbers=[index]), decimal_evidence=decimal_evidence)
         return np.concatenate([np.empty(0), *(batch.numbers[index] for batch in batches)])
 
-    def cell(self, index: int, row: int) -> str:
-        """One cell's text, trimmed. A missing cell is "".
-
-        Args:
-            index: The column, from 0.
-            row: The row, from 0.
-        """
-        return str(self.columns[index][row].as_py() or "").strip()
-
     @cached_property
     def columns(self) -> list[pa.ChunkedArray]:
         """The cells, as one pyarrow array of text for each column."""
@@ -381,7 +376,8 @@ class _TableFile:
         elif signature in _WORKBOOKS:
             options.refuse(_TEXT_OPTIONS, f"{self.name}, which is a workbook")
             workbook, self.path = self.path, self._temporary()
-            write_sheet(workbook, self.name, options, self.path)
+            with in_temporary_folder():
+                write_sheet(workbook, self.name, options, self.path)
             self.options = replace(options, separator=SHEET_SEPARATOR, encoding="utf_8", quotes=True)
         else:
             options.refuse(("sheet",), f"{self.name}, which is text")
@@ -400,7 +396,7 @@ class _TableFile:
         return (ParquetFile if self.is_parquet else TextFile)(self.path, self.name, self.options)
 
     def _copy(self, path: PathLike) -> None:
-        with open_bytes(path) as content:
+        with open_bytes(path) as content, in_temporary_folder():
             self.path = self._temporary()
             with self.path.open("wb") as copy:
                 shutil.copyfileobj(content, copy)
@@ -441,5 +437,5 @@ def _without_totals(source: Source, conversion: Conversion, share: Share) -> Ite
             if adds_up:
                 batch.drop(np.flatnonzero(batch.lines == line), "it sums up other rows")
             elif batch.is_usable[batch.lines == line].any():
-                batch.notes[line] = _UNLIKE_A_TOTAL
+                batch.notes[line] = _UNLIKE_A_TOTAL.format(option("skip"))
         yield batch

@@ -75,7 +75,7 @@ def test_default_inputs(name, cells, why):
 
 def test_a_named_date_is_in_days():
     Path("t.csv").write_text("on,y\n01/02/1970,63\n02/02/1970,65\n05/02/1970,71\n")
-    with pytest.raises(InputError, match="--dates"):
+    with pytest.raises(InputError, match="dates="):
         fit_table(read_table("t.csv"), "y", ["on"])
     fit = fit_table(read_table("t.csv", dates="dmy"), "y", ["on"])
     assert fit.model.coefficients_ == pytest.approx({"1": 1, "on": 2})
@@ -141,7 +141,7 @@ def test_no_level_is_only_held_out(levels, seed):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"inputs": ["size"]}, "60 different values in 60 rows; --categorical"),
+        ({"inputs": ["size"]}, "60 different values in 60 rows; categorical="),
         ({"weights": "x"}, r"t.csv, line 3: x is -0.13\d+, but a weight cannot be negative"),
         ({"weights": "y"}, "is the target"),
         ({"categorical": ["y"]}, "is the target"),

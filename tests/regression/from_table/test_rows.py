@@ -51,7 +51,7 @@ def test_skips_are_by_file_and_line(cli):
     Path("b.csv").write_text("June\ny;x\n5;2\n?;3\n9;4\n")
     assert list(fit_table(read_table(["a.csv", "b.csv"]), "y").skipped) == [("a.csv", 3), ("b.csv", 4)]
     text = cli("regress", "fit", "a.csv", "b.csv", "--target", "y", "--out", "m", as_json=False)
-    assert "Skipped line 4 of b.csv: y is missing" in text and "line 1 of b.csv: above the table" in text
+    assert "(3 of a.csv, 4 of b.csv): y is missing" in text and "line 1 of b.csv: above the table" in text
     result = cli("regress", "predict", "m", "a.csv", "b.csv")
     assert result["predictions"] == pytest.approx([3, 5, 5, 7, 9])
     assert (result["lines"], result["files"]) == ([2, 3, 3, 4, 5], ["a.csv"] * 2 + ["b.csv"] * 3)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchhw.errors import InputError
+from torchhw.errors import InputError, option
 from torchhw.lm.text.tokenize import LINE_FEED, decoded, encoded
 from torchhw.storage.files import PathLike
 from torchhw.storage.reading import MAX_LINE_BYTES, TextBlocks, name_of, open_bytes, unify_line_ends
@@ -106,7 +106,7 @@ def _records(block: bytes, numbers: list[int], field: str, name: str) -> Passage
         if field not in record:
             raise InputError(
                 f"{name}, line {number}: there is no field {field!r}; "
-                f"name one of {', '.join(map(repr, record))} with --field"
+                f"name one of {', '.join(map(repr, record))} with {option('field')}"
             )
         if not isinstance(record[field], str | None):
             raise InputError(f"{name}, line {number}: the field {field!r} does not hold text")

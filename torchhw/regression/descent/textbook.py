@@ -236,26 +236,7 @@ def bgd(
         >>> fit.weights.round(6), fit.converged
         (array([1., 2.]), True)
     """
-    return mbgd(
-        X,
-        y,
-        lr,
-        epochs,
-        batch_size=None,
-        decay=decay,
-        loss=loss,
-        link=link,
-        intercept=intercept,
-        init=init,
-        seed=seed,
-        history=history,
-        optimizer=optimizer,
-        optimizer_options=optimizer_options,
-        device=device,
-        backend=backend,
-        distributed=distributed,
-        callback=callback,
-    )
+    return mbgd(**locals(), batch_size=None)
 
 
 def mbgd(

@@ -16,16 +16,15 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from torchhw.errors import InputError
+from torchhw.errors import InputError, option
 from torchhw.formula import Formula
 from torchhw.regression.columns import MAX_LEVELS, Level, label
 from torchhw.regression.together import gather, refusing_together
 from torchhw.runtime.ranks import Ranks
 from torchhw.tables.arrow import is_string, keep
 from torchhw.tables.batch import TableBatch
-from torchhw.tables.cells import is_number
+from torchhw.tables.cells import exactly, is_number, rows_labelled
 from torchhw.tables.column_types import CellCounts
-from torchhw.tables.options import as_options
 from torchhw.tables.separator import quoted
 from torchhw.tables.table import Table
 
@@ -52,6 +51,7 @@ _MOST_ADVISED_WORDS = 3
 _HOLDS_DATES = "it holds dates or durations, which are an input only if named"
 _IS_GENOTYPE = re.compile(r"(?:(.)\1)+").fullmatch  # such as AaBbCc, once its case is folded
 _MAY_BE_DATE = re.compile(r"\d{6}|\d{10}|\d{12}|\d{14}").fullmatch  # such as 202401 or 202401311830
+_IS_BOUND, _HAS_DIGIT = re.compile(r"[<>≤≥]=? ?-?[\d.,]+|[\d.,]+ ?[-+]").fullmatch, re.compile(r"\d").search
 _IS_WHOLE = re.compile(r"\d+(?:\.0)?").fullmatch
 
 
@@ -92,6 +92,7 @@ class ColumnChoice:
 
     target: Target
     weights: int | None
+    exposure: int | None
     inputs: dict[int, Form]  # the columns that are read, in the model's order
     ignored: dict[str, str]  # why each other column is not an input, by its name
     spellings: dict[int, dict[str, str]]  # for each category, the level that each rare spelling means
@@ -113,11 +114,12 @@ class InputChooser:
         inputs: Sequence[str] | None,
         categorical: Sequence[str],
         weights: str | None,
+        exposure: str | None,
         bases: Mapping[str, Level],
         is_logistic: bool,
     ) -> None:
         self.table, predicted = table, _column_or_formula(table, target)
-        self.weights = None if weights is None else table.find(weights)
+        self.weights, self.exposure = (None if x is None else table.find(x) for x in (weights, exposure))
         self.bases = {table.find(name): label(level) for name, level in bases.items()}
         if isinstance(predicted, int):
             has_words = is_logistic and (
@@ -133,13 +135,12 @@ class InputChooser:
         terms += [index for index in self.categorical if index not in named]
         self.terms = None if all(isinstance(term, int) for term in terms) else terms
         named |= self.categorical
-        if predicted == self.weights:
-            raise InputError(f"{self.target.name!r} is the target, so it cannot be the weights too")
+        if predicted in (self.weights, self.exposure):
+            role = "weights" if predicted == self.weights else "exposure"
+            raise InputError(f"{self.target.name!r} is the target, so it cannot be the {role} too")
         if set(self.target.columns) <= set(named):
             raise InputError(f"{self.target.name!r} is the target, so it cannot be an input too")
-        others = (
-            index for index in range(len(table.names)) if index not in (*self.target.columns, self.weights)
-        )
+        others = set(range(len(table.names))) - {*self.target.columns, self.weights, self.exposure}
         self.candidates = list(named if self.are_named else sorted({*others, *named}))
         is_filled = (
             (lambda cell: not table.head.is_missing(cell)) if self.target.is_category else self._is_filled
@@ -154,13 +155,13 @@ class InputChooser:
             self._require_dates(order)
 
     def _require_dates(self, order: str) -> None:
-        """Refuse --dates if it applies to no column, or if it seems meant for digits that it cannot read."""
+        """Refuse an order of dates that applies to no column, or to digits that it cannot read."""
         table, used = self.table, [*self.candidates, *self.target.columns]
         has_digits = any(_MAY_BE_DATE(cell) for index in used for cell in table.head.samples[index][:1])
         if "date" not in map(table.kind, used if has_digits else range(len(table.names))):
             raise InputError(
                 f"no column in use holds dates in the order {order}. Write the dates like 2024-01-31 or "
-                "2024-01-31 18:30, or if there are none, leave out --dates"
+                f"2024-01-31 18:30, or if there are none, leave out {option('dates')}"
             )
 
     def guess(self) -> ColumnChoice:
@@ -173,13 +174,31 @@ class InputChooser:
         choice = self._choice(counts)
         for index, form in choice.inputs.items():
             name, column = self.table.names[index], counts[index]
-            if index in self.categorical:
+            if index in self.categorical or index in self.table.head.categories:
                 continue
+            advice = f"{option('categorical', [name])} takes it as a category"
             if form == "category" and (why := _why_no_category(column)):
-                raise InputError(f"{name!r} is not numeric, and {why}; --categorical takes it as a category")
+                raise InputError(
+                    f"{name!r} is not numeric{self._example(index, column.words)}, and {why}; {advice}"
+                )
+            # A cell such as 2+ or <5 is a value and not a gap, so skipping its rows would bias the fit.
+            values = [x for x in column.words if _IS_BOUND(x) or (column.levels[x] > 1 and _HAS_DIGIT(x))]
+            if form == "number" and values:
+                raise InputError(
+                    f"{name!r} has values that are not numbers{self._example(index, values)}. {advice}, and "
+                    f"{option('missing', sorted(values))} skips their rows"
+                )
             if form == "number" and column.kinds["date"]:
                 raise InputError(f"{name!r} has dates among its numbers; write them all as dates")
         return choice
+
+    def _example(self, index: int, words: Iterable[str]) -> str:
+        """The first cell of a column that is one of these words, and its line."""
+        pattern = exactly(sorted(words)[:MAX_LEVELS])
+        for batch in self.table.batches(texts=[index]):
+            for row, cell in rows_labelled([batch.texts[index]], pattern).items():
+                return f" (line {batch.lines[row]} has {quoted(cell)})"
+        return ""
 
     def _choice(self, counts: Mapping[int, CellCounts]) -> ColumnChoice:
         inputs, ignored = dict[int, Form](), dict[str, str]()
@@ -188,13 +207,16 @@ class InputChooser:
                 inputs[index] = "category"
             elif self.are_named or not (why := self._settled.get(index) or _why_not_default(counts[index])):
                 kind = "date" if self.table.head.kind(index) == "date" else counts[index].kind
-                inputs[index] = "category" if kind == "text" else "date" if kind == "date" else "number"
+                is_category = kind == "text" or index in self.table.head.categories
+                inputs[index] = "category" if is_category else "date" if kind == "date" else "number"
             elif not self._is_padding(index):
                 ignored[self.table.names[index]] = why
         literal = self.table.head.options.literal
         categories = (index for index, form in inputs.items() if form == "category")
         spellings = {index: _usual_spellings(counts[index].levels, literal) for index in categories}
-        return ColumnChoice(self.target, self.weights, inputs, ignored, spellings, self.terms, self.bases)
+        return ColumnChoice(
+            self.target, self.weights, self.exposure, inputs, ignored, spellings, self.terms, self.bases
+        )
 
     def _is_filled(self, cell: str) -> bool:
         return is_number(cell) and not self.table.head.is_missing(cell)
@@ -255,7 +277,8 @@ def _why_not_default(column: CellCounts) -> str | None:
     if column.kind == "number" and (words := sorted(column.words)):
         return (
             f"it has words among its numbers, such as {quoted(words[0])}; if they stand for missing values, "
-            f"give {as_options('--missing', words[:_MOST_ADVISED_WORDS])}, or else name it in --categorical"
+            f"give {option('missing', words[:_MOST_ADVISED_WORDS])}, or else name it in "
+            + option("categorical")
         )
     if 2 * column.filled < column.rows:
         return f"it is mostly empty, with a value in {column.filled:,} of {column.rows:,} rows"

@@ -18,10 +18,11 @@ from torchhw.regression.from_table.choose_inputs import Form, level_key
 from torchhw.regression.from_table.rows import in_form, usable_inputs
 from torchhw.regression.regressor import Regressor
 from torchhw.tables.arrow import from_numpy, from_strings
-from torchhw.tables.batch import Place, SkipLog, TableBatch
+from torchhw.tables.batch import TableBatch
 from torchhw.tables.cells import truth_of
 from torchhw.tables.separator import quoted
-from torchhw.tables.table import Table
+from torchhw.tables.skip_log import Place, SkipLog
+from torchhw.tables.table import Table, as_table
 from torchhw.tables.write_csv import write_header, write_rows
 
 _MOST_SHOWN = 6  # with more predictions than this, a repr shows only the first and last three
@@ -33,9 +34,9 @@ class Predictions:
     """An entry for each row of a table that is not blank. It unpacks as `lines, values, skipped`.
 
     Attributes:
-        lines: Each row's line in its file, from 1.
+        lines: Each row's line in its file, from 1, or its position in a data frame, from 0.
         values: Each row's prediction, on the model's `scale_`, or NaN if it was skipped.
-        account: The lines that were skipped or noted, with their counts, up to the end of this batch.
+        skip_log: The lines that were skipped or noted, with their counts, up to the end of this batch.
         lower, upper: The bounds of each row's prediction interval, if one was asked for.
         kept: The columns that were carried over, by name, as pyarrow's strings.
         files: Each row's file name, as pyarrow's strings, if the table has several files.
@@ -52,7 +53,7 @@ class Predictions:
 
     lines: np.ndarray
     values: np.ndarray
-    account: SkipLog
+    skip_log: SkipLog
     lower: np.ndarray | None = None
     upper: np.ndarray | None = None
     kept: dict[str, pa.Array] = field(default_factory=dict)
@@ -61,7 +62,7 @@ class Predictions:
     @property
     def skipped(self) -> dict[Place, str]:
         """The first 10,000 skipped lines, and why. A key is a line or, of several files, `(file, line)`."""
-        return self.account.by_place(self.account.skipped)
+        return self.skip_log.by_place(self.skip_log.skipped)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.lines, self.values, self.skipped))
@@ -69,7 +70,7 @@ class Predictions:
     def __repr__(self) -> str:
         values = np.array2string(self.values, threshold=_MOST_SHOWN, max_line_width=sys.maxsize)
         return (
-            f"<Predictions for {len(self.lines):,} lines, {self.account.skipped.count:,} skipped: {values}>"
+            f"<Predictions for {len(self.lines):,} lines, {self.skip_log.skipped.count:,} skipped: {values}>"
         )
 
     def write_csv(self, file: BinaryIO, header: bool = True) -> None:
@@ -97,14 +98,14 @@ class Predictions:
 
 
 def predict_table(
-    model: Regressor, table: Table, keep: Sequence[str] = (), interval: float | None = None
+    model: Regressor, table: Table | Any, keep: Sequence[str] = (), interval: float | None = None
 ) -> Predictions:
     """Predict each row of a table. `predict_batches` does so without holding all the predictions.
 
     Args:
         model: A fitted `Regressor`. Its inputs are found among the columns by name. If they have no names,
             the table must hold just those columns, in order.
-        table: What `read_table` returned.
+        table: What `read_table` returned, or a pandas or polars frame.
         keep: Columns to carry over, as they are written.
         interval: The level of a prediction interval, such as 0.95. For the logistic and Poisson losses it
             is the interval of the probability or the rate.
@@ -134,17 +135,17 @@ def predict_table(
 
     kept = {name: pa.concat_arrays([part.kept[name] for part in parts]) for name in parts[0].kept}
     lines, values, lower, upper, files = map(chained, ("lines", "values", "lower", "upper", "files"))
-    return Predictions(lines, values, parts[-1].account, lower, upper, kept, files)
+    return Predictions(lines, values, parts[-1].skip_log, lower, upper, kept, files)
 
 
 def predict_batches(
-    model: Regressor, table: Table, keep: Sequence[str] = (), interval: float | None = None
+    model: Regressor, table: Table | Any, keep: Sequence[str] = (), interval: float | None = None
 ) -> Iterator[Predictions]:
     """Predict a table a few megabytes of rows at a time, as `torchhw regress predict` does.
 
     Args:
         model: A fitted `Regressor`.
-        table: What `read_table` returned.
+        table: What `read_table` returned, or a pandas or polars frame.
         keep: Columns to carry over, as they are written.
         interval: The level of a prediction interval, such as 0.95. For the logistic and Poisson losses it
             is the interval of the probability or the rate.
@@ -164,7 +165,8 @@ def predict_batches(
         line,to,prediction
         2,"'=port",3
     """
-    inputs, account = _MatchedInputs(model, table), SkipLog(table.files)
+    table = as_table(table)
+    inputs, skip_log = _MatchedInputs(model, table), SkipLog(table.files)
     kept = {table.names[index]: index for index in map(table.find, keep)}
     if interval is not None:
         model.intervals(interval)  # refuses before the rows are read
@@ -172,12 +174,12 @@ def predict_batches(
         lines = np.sort(np.append(batch.lines, list(batch.broken))).astype(np.int64)
         texts = {name: _by_line(batch.texts[index], batch, lines) for name, index in kept.items()}
         rows = inputs.known_rows(batch)
-        account.add(batch)
+        skip_log.add(batch)
         results = np.full((3, len(lines)), np.nan)
         results[:, np.searchsorted(lines, batch.lines[batch.is_usable])] = _results(model, rows, interval)
         lower, upper = (None, None) if interval is None else results[1:]
         files = _repeated(batch.file, len(lines)) if len(table.files) > 1 else None
-        yield Predictions(lines, results[0], account, lower, upper, texts, files)
+        yield Predictions(lines, results[0], skip_log, lower, upper, texts, files)
 
 
 def _results(model: Regressor, rows: Columns, interval: float | None) -> np.ndarray:

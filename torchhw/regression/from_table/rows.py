@@ -1,7 +1,7 @@
 """The rows of a table that a fit uses.
 
-`ChosenRows` converts the table's batches to a model's, `Survey` counts them and finds their levels, `Dealer`
-assigns rows to the held-out part and to folds, and `MissingCodes` watches for values such as -999.
+`ChosenRows` converts the table's batches to a model's, `RowCounts` counts them and finds their levels, and
+`RowSplitter` assigns rows to the held-out part and to folds.
 """
 
 from bisect import bisect_right
@@ -13,11 +13,10 @@ from functools import lru_cache, partial
 from itertools import accumulate
 
 import numpy as np
-import pyarrow as pa
 
-from torchhw.errors import InputError
+from torchhw.errors import InputError, option
 from torchhw.formula import Formula
-from torchhw.regression.batches import HELD_OUT, Batch
+from torchhw.regression.batches import EXPOSURE_RULE, HELD_OUT, Batch, impossible_exposures, with_exposures
 from torchhw.regression.columns import MAX_LEVELS, Columns, Level, Schema, label
 from torchhw.regression.formulas import Formulas, without_value
 from torchhw.regression.from_table.choose_inputs import ColumnChoice, Form, distinct_names
@@ -28,28 +27,12 @@ from torchhw.runtime.ranks import Ranks
 from torchhw.tables.arrow import keep
 from torchhw.tables.batch import EVERYTHING, Share, TableBatch
 from torchhw.tables.cells import CategoryCodes, encode_levels
-from torchhw.tables.dates import date_readings
-from torchhw.tables.options import as_options
 from torchhw.tables.table import Table
 
 Position = tuple[int, int]  # where a batch starts in the table: its file's number, and its first line
 LevelKey = tuple[int, str]  # an input's place, and one of its levels
 
-_DECK_ROWS = 2**16  # rows are shuffled in decks of this size, so that memory does not grow with the table
-
-# Values that often stand for a missing one. The last few are the fill values of scientific file formats.
-_NINES = [sign + "9" * digits for sign in ("", "-") for digits in range(2, 11)]
-_FRACTIONS = [*(whole + part for whole in _NINES for part in (".9", ".99") if len(whole) < 6), "-999.25"]
-_WHOLE_CODES = [*_NINES, "-777", "-7777", "-888", "-8888", "-32767", "-32768"]
-_FILL_VALUES = ["1e20", "-1e20", "1e30", "-1e30", "9.96921e36", "-3.4028235e38"]
-_NUMBER_CODES = {float(code): code for code in [*_WHOLE_CODES, *_FRACTIONS, *_FILL_VALUES]}
-_AS_FLOAT32 = {float(np.float32(code)): code for code in [*_FRACTIONS, *_FILL_VALUES]}
-_PERCENT_CODES = {value / 100: code for value, code in _NUMBER_CODES.items()}
-_DATE_CODES = {
-    date_readings(code)[""]: code for code in ("0001-01-01", "1899-12-30", "1900-01-01", "9999-12-31")
-}
-# A file that was written from float32 has -999.9000244140625, and only that number will match it.
-_FROM_FLOAT32 = {value: repr(value) for value in _AS_FLOAT32} | _NUMBER_CODES
+_BLOCK_ROWS = 2**16  # rows are shuffled in blocks of this size, so that memory does not grow with the table
 
 
 def in_form(inputs: Mapping[int, Form], form: Form) -> list[int]:
@@ -94,6 +77,10 @@ def _as_outcomes(cells: CategoryCodes, outcomes: Sequence[str]) -> np.ndarray:
     return np.asarray(np.append(outcome_codes(cells.names, outcomes), np.nan)[cells.codes])  # -1 is missing
 
 
+def _if_it_is_missing() -> str:
+    return f"If that stands for a missing value, name it with {option('missing')}"
+
+
 def position_of(batch: TableBatch) -> Position:
     return batch.file_number, int(batch.lines[0])
 
@@ -122,20 +109,20 @@ class ChosenRows:
             choice.target.is_category or choice.bases or (choice.terms and in_form(choice.inputs, "category"))
         )
 
-    def settle(self, survey: "Survey | None") -> None:
-        """Find the outcomes, the bases and the formulas' columns. `needs_levels` calls for a survey."""
+    def settle(self, counted: "RowCounts | None") -> None:
+        """Find the outcomes, the bases and the formulas' columns. `needs_levels` calls for counts."""
         choice, target, places = self.choice, self.choice.target, list(self.choice.inputs)
         levels: dict[int, list[Level]] = {
             places.index(index): [] for index in in_form(choice.inputs, "category")
         }
-        for place, text in survey.first_rows if survey else ():
+        for place, text in counted.first_rows if counted else ():
             levels[place].append(as_level(text))
-        if survey and not survey.counts:
+        if counted and not counted.counts:
             return  # no row is usable, which the fit will report
-        if survey and target.is_category:
-            commonest_first = sorted(survey.outcomes, key=lambda text: (-survey.outcomes[text], text))
+        if counted and target.is_category:
+            commonest_first = sorted(counted.outcomes, key=lambda text: (-counted.outcomes[text], text))
             advice, base = (
-                "skip their rows by naming each with --missing",
+                f"skip their rows by naming each with {option('missing')}",
                 choice.bases.get(target.columns[0]),
             )
             self.outcomes = two_outcomes(commonest_first, target.name, advice, base)
@@ -145,7 +132,7 @@ class ChosenRows:
                 own = sorted(map(label, levels[places.index(index)]))
                 self._bases[places.index(index)] = find_level(typed, own, name)
             elif not (target.is_category and index in target.columns):
-                advice = "" if index in target.columns else "; name it in --categorical"
+                advice = "" if index in target.columns else f"; name it in {option('categorical')}"
                 raise InputError(f"{name} is not a category of this fit, so it has no base level{advice}")
         if choice.terms:
             dates = frozenset(map(places.index, in_form(choice.inputs, "date")))
@@ -159,7 +146,7 @@ class ChosenRows:
         A closing total, rows of weight 0 and rows in which a formula has no value are skipped and reported.
         """
         choice, target = self.choice, self.choice.target
-        weights = [] if choice.weights is None else [choice.weights]
+        weights = [index for index in (choice.weights, choice.exposure) if index is not None]
         as_numbers, as_levels = ([], target.columns) if target.is_category else (target.columns, [])
         numbers = list(dict.fromkeys([*in_form(choice.inputs, "number"), *as_numbers, *weights]))
         # A target of dates or durations is in days.
@@ -172,12 +159,15 @@ class ChosenRows:
             if self._settings.objective.logistic and not (target.is_category or target.formula):
                 self._read_truths(batch, target.columns[0])
             if choice.weights is not None:
-                self._check_weights(batch, choice.weights)
+                self._check_factor(batch, choice.weights, "weight", batch.numbers[choice.weights] < 0)
             for formula in formulas:
                 if reasons := without_value(formula, self._numbers_of(batch), batch.is_usable):
                     batch.drop(list(reasons), list(reasons.values()))
             if self._settings.objective.is_likelihood and not target.is_category:
                 self._check_targets(batch)
+            if choice.exposure is not None:
+                is_impossible = impossible_exposures(batch.numbers[choice.exposure], self._targets(batch))
+                self._check_factor(batch, choice.exposure, "exposure", is_impossible)
             yield batch
 
     def _read_truths(self, batch: TableBatch, index: int) -> None:
@@ -205,24 +195,26 @@ class ChosenRows:
         name, targets, loss = self.choice.target.name, self._targets(batch), self._settings.objective
         is_impossible, rule = impossible(targets, loss)
         if (is_impossible := is_impossible & batch.is_usable).any():
-            row, advice = is_impossible.argmax(), "If that stands for a missing value, name it with --missing"
+            row, advice = is_impossible.argmax(), _if_it_is_missing()
             if loss.logistic and not self.choice.target.formula:
-                base = as_options("--base", [f"{name}={label(float(targets[batch.is_usable].min()))}"])
+                base = option("base", {name: label(float(targets[batch.is_usable].min()))})
                 advice += f". If the column has two values, name the one that means no, as in {base}"
             raise InputError(
                 f"{batch.file}, line {batch.lines[row]}: {name} is {targets[row]:g}, but {rule}. {advice}"
             )
 
-    def _check_weights(self, batch: TableBatch, index: int) -> None:
-        weights, name = batch.numbers[index], self.table.names[index]
-        if (is_negative := (weights < 0) & batch.is_usable).any():
-            row = is_negative.argmax()
-            raise InputError(
-                f"{batch.file}, line {batch.lines[row]}: {name} is {weights[row]:g}, but a weight cannot be "
-                "negative. If that stands for a missing value, name it with --missing"
+    def _check_factor(self, batch: TableBatch, index: int, role: str, is_impossible: np.ndarray) -> None:
+        """Check a column of weights or exposures, and skip the rows in which it is 0."""
+        values, name = batch.numbers[index], self.table.names[index]
+        if (is_impossible := is_impossible & batch.is_usable).any():
+            row, rule = (
+                is_impossible.argmax(),
+                "a weight cannot be negative" if role == "weight" else EXPOSURE_RULE,
             )
-        if not weights.all():
-            batch.drop(np.flatnonzero(weights == 0), f"its weight, {name}, is 0")
+            where = f"{batch.file}, line {batch.lines[row]}"
+            raise InputError(f"{where}: {name} is {values[row]:g}, but {rule}. {_if_it_is_missing()}")
+        if not values.all():
+            batch.drop(np.flatnonzero(values == 0), f"its {role}, {name}, is 0")
 
     def _level(self, place: int, text: str) -> Level:
         return as_level(self._spellings[place].get(text, text))
@@ -235,14 +227,19 @@ class ChosenRows:
         """The usable rows, with the columns that the formulas read. `as_fitted` then applies those."""
         choice, rows = self.choice, _usable(batch)
         weights = None if choice.weights is None else batch.numbers[choice.weights][rows]
-        return Batch(self.inputs(batch), self._targets(batch)[rows], weights)
+        usable = Batch(self.inputs(batch), self._targets(batch)[rows], weights)
+        return (
+            usable
+            if choice.exposure is None
+            else with_exposures(usable, batch.numbers[choice.exposure][rows])
+        )
 
     def as_fitted(self, batch: Batch) -> Batch:
         return replace(batch, inputs=self.formulas.apply(batch.inputs)) if self.formulas else batch
 
 
 @dataclass
-class Survey:
+class RowCounts:
     """What a first pass finds out about the usable rows of all the ranks."""
 
     counts: dict[Position, int] = field(default_factory=dict)  # the rows in each batch
@@ -250,7 +247,7 @@ class Survey:
     outcomes: Counter[str] = field(default_factory=Counter)  # the spellings in a target of words
 
     @classmethod
-    def of(cls, rows: ChosenRows, ranks: Ranks) -> "Survey":
+    def of(cls, rows: ChosenRows, ranks: Ranks) -> "RowCounts":
         own, whole = cls(), cls()
         for batch in rows.read(ranks):
             if batch.is_usable.any():
@@ -279,116 +276,47 @@ class Survey:
         self.first_rows[level] = min(row, self.first_rows.get(level, row))  # two codes may be one level
 
 
-class Dealer:
+class RowSplitter:
     """Assigns each row to the held-out part or a fold, alike for any batches, files and ranks.
 
-    The survey's count gives each row a number, and its part depends only on that number and the seed. A
+    Counting gives each row a number, and its part depends only on that number and the seed. A
     level's first row is never held out, since a level that was not fitted could not be scored. Nor are the
     rows whose numbers are in `must_fit`.
     """
 
     def __init__(
-        self, survey: Survey, holdout: float, must_fit: Sequence[int], settings: Settings, ranks: Ranks
+        self, counted: RowCounts, holdout: float, must_fit: Sequence[int], settings: Settings, ranks: Ranks
     ) -> None:
         self.holdout, self.folds, self._must_fit = holdout, settings.fold_count, np.array(must_fit, np.intp)
-        counts, first_rows = survey.counts, survey.first_rows
+        counts, first_rows = counted.counts, counted.first_rows
         self._positions = sorted(counts)
         *self._starts, self.total = accumulate((counts[each] for each in self._positions), initial=0)
         if holdout and self.total and not 0 < round(holdout * self.total) < self.total:
             raise InputError(f"holding out {holdout:g} of {self.total} rows leaves one side without any")
         self._never_held_out = [self.start_of(position) + row for position, row in first_rows.values()]
         self._random = ranks.generator(settings.seed).bit_generator
-        self._parts_of_deck = lru_cache(maxsize=1)(self._deal_deck)
+        self._parts_of_block = lru_cache(maxsize=1)(self._split_block)
 
     def start_of(self, position: Position) -> int:
         """The number of the first row of the batch at this position."""
         return self._starts[bisect_right(self._positions, position) - 1]
 
-    def deal(self, batch: Batch, start: int) -> Batch:
+    def split(self, batch: Batch, start: int) -> Batch:
         """The batch with each row's part. `start` is the number of its first row."""
-        decks = range(start // _DECK_ROWS, (start + len(batch) - 1) // _DECK_ROWS + 1)
-        parts = np.concatenate([self._parts_of_deck(deck) for deck in decks])
-        return replace(batch, parts=parts[start % _DECK_ROWS :][: len(batch)], is_dealt=True)
+        blocks = range(start // _BLOCK_ROWS, (start + len(batch) - 1) // _BLOCK_ROWS + 1)
+        parts = np.concatenate([self._parts_of_block(block) for block in blocks])
+        return replace(batch, parts=parts[start % _BLOCK_ROWS :][: len(batch)], is_dealt=True)
 
-    def _deal_deck(self, deck: int) -> np.ndarray:
-        start, end = deck * _DECK_ROWS, min(self.total, (deck + 1) * _DECK_ROWS)
-        random = np.random.Generator(self._random.jumped(deck))  # type: ignore[attr-defined]
+    def _split_block(self, block: int) -> np.ndarray:
+        start, end = block * _BLOCK_ROWS, min(self.total, (block + 1) * _BLOCK_ROWS)
+        random = np.random.Generator(self._random.jumped(block))  # type: ignore[attr-defined]
         parts = np.zeros(end - start, np.intp)
         if self.holdout:
             order = random.permutation(len(parts))
             order = order[~np.isin(start + order, self._never_held_out)]
             parts[order[: round(self.holdout * end) - round(self.holdout * start)]] = HELD_OUT
-            parts[self._must_fit[self._must_fit // _DECK_ROWS == deck] - start] = 0
+            parts[self._must_fit[self._must_fit // _BLOCK_ROWS == block] - start] = 0
         if self.folds:
             training = np.flatnonzero(parts != HELD_OUT)
             parts[training] = random.permutation(len(training)) % self.folds
         return parts
-
-
-class MissingCodes:
-    """Looks for a value such as -999 that lies far from the rest of its column.
-
-    Such a value is the least or the greatest in its batch, so only those two are checked at first.
-    """
-
-    def __init__(self, rows: ChosenRows) -> None:
-        choice, self.table = rows.choice, rows.table
-        targets = [] if choice.target.is_category else choice.target.columns
-        self._others = [*targets, *([] if choice.weights is None else [choice.weights])]
-        self.columns = [*choice.inputs, *self._others]
-        self.forms = [choice.inputs.get(index, "number") for index in self.columns]
-        # For a column's place, a code's value and its text: the file and the line where it first occurs.
-        self.found: dict[tuple[int, float, str], tuple[int, int]] = {}
-        self.least, self.greatest = np.full(len(self.forms), np.inf), np.full(len(self.forms), -np.inf)
-
-    def add(self, read: TableBatch, batch: Batch) -> None:
-        """Note the codes in a batch, and the range of each column's other values."""
-        inputs, others = batch.inputs.values, [read.numbers[index][_usable(read)] for index in self._others]
-        least = np.append(inputs.min(axis=0), [each.min() for each in others])
-        greatest = np.append(inputs.max(axis=0), [each.max() for each in others])
-        for place, form in enumerate(self.forms):
-            codes = self._codes(read, place)
-            if any(each in codes for each in (least[place], greatest[place], np.floor(greatest[place]))):
-                values = [*inputs.T, *others][place]
-                values = np.floor(values) if form == "date" else values
-                is_code = np.isin(values, list(codes))
-                lines = read.lines[read.is_usable][is_code]
-                for code, row in zip(*np.unique(values[is_code], return_index=True)):
-                    self.found.setdefault((place, code, codes[code]), (read.file_number, int(lines[row])))
-                least[place] = values.min(where=~is_code, initial=np.inf)
-                greatest[place] = values.max(where=~is_code, initial=-np.inf)
-        self.least, self.greatest = np.minimum(self.least, least), np.maximum(self.greatest, greatest)
-
-    def _codes(self, read: TableBatch, place: int) -> dict[float, str]:
-        """The codes that a column may hold: each one's value, and the text that --missing needs for it."""
-        index, form = self.columns[place], self.forms[place]
-        if form != "number":
-            return _DATE_CODES if form == "date" else {}
-        if (self.table.names[index], "%") in read.units:
-            return _PERCENT_CODES
-        return _NUMBER_CODES | _AS_FLOAT32 if read.cells[index].type == pa.float32() else _FROM_FLOAT32
-
-    def refuse_any(self, ranks: Ranks) -> None:
-        """Refuse the table if a code lies far from its column's other values, in all the ranks' rows."""
-        founds, leasts, greatests = zip(*gather(ranks, (self.found, self.least, self.greatest)))
-        least, greatest = np.min(leasts, axis=0), np.max(greatests, axis=0)
-        far = sorted(
-            (where, self.columns[place], text)
-            for found in founds
-            for (place, code, text), where in found.items()
-            if text not in self.table.head.options.literal
-            and _is_far(code, text, least[place], greatest[place])
-        )
-        if far:
-            ((file, line), column, text), texts = far[0], [text for *_, text in far]
-            raise InputError(
-                f"{self.table.files[file]}, line {line}: {self.table.names[column]} is {text}, which is far "
-                "from its other values and looks like a code for a missing one. Skip such rows with "
-                f"{as_options('--missing', texts)}, or fit them with {as_options('--literal', texts)}"
-            )
-
-
-def _is_far(code: float, text: str, least: float, greatest: float) -> bool:
-    """Whether a code is the only negative value, or dwarfs the others."""
-    factor = 5 if text.lstrip("-").partition(".")[0] == "99" else 2  # a real 99 is common
-    return least <= greatest and (code < 0 <= least or abs(code) > factor * max(-least, greatest))
