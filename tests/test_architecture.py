@@ -18,7 +18,7 @@ LAYERS = [
     {"report"},
     {"optim", "tables"},
     {"storage", "runtime", "formula"},
-    {"errors", "progress"},
+    {"errors", "progress", "known_rules"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 ALSO_ALLOWED = {

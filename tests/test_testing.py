@@ -1,6 +1,8 @@
 """`check_optimizer` names each planted bug, and passes a rule however it is written."""
 
 import math
+import re
+import sys
 from functools import partial
 
 import pytest
@@ -40,7 +42,11 @@ class PlantedAdam(Optimizer):
                 v = state["v"].mul_(0.999).add_(0.001 * g * g)
                 if bug != "no correction":
                     m, v = m / (1 - 0.9**k), v / (1 - 0.999**k)
-                eps = 0 if bug == "no eps" else group["eps"]
+                eps = {"no eps": 0, "ignores eps": 1e-8}.get(bug, group["eps"])
+                if bug == "overwrites grad":
+                    g.square_()
+                if bug == "exits":
+                    sys.exit(0)
                 lr = {"default lr": self.defaults["lr"], "first lr": state["lr"]}.get(bug, group["lr"])
                 p -= lr * m / ((v + eps).sqrt() if bug == "eps inside" else v.sqrt() + eps)
 
@@ -86,22 +92,35 @@ def planted(bug):
     ("pair", "situation", "step", "words"),
     [
         (planted("no correction"), "one parameter", 1, "bias correction"),
-        (planted("counts from 0"), "one parameter", 1, "start from 0"),
-        (planted("eps inside"), "tiny gradients", 1, "wrong side of the square root"),
-        (planted("no eps"), "tiny gradients", 1, "be missing"),
-        (planted("skips zeros"), "tiny gradients", 11, "gradient of 0"),
-        ((partial(torch.optim.Adagrad, eps=1e-8), "adagrad"), "tiny gradients", 1, "wrong side"),
-        ((partial(torch.optim.RMSprop, alpha=0.9), "rmsprop"), "tiny gradients", 1, "wrong side"),
-        ((AliasingMomentum, "momentum"), "a reused .grad", 2, "alias .grad"),
-        (planted("shared state"), "two parameters", 1, "shared by two parameters"),
-        (planted("count outside the state"), "a checkpoint", 11, "lost in the checkpoint"),
+        (planted("counts from 0"), "one parameter", 1, "is nan"),
+        (planted("eps inside"), "tiny gradients", 1, "Adam, with eps inside"),
+        (planted("no eps"), "tiny gradients", 1, "Adam, without eps"),
+        (planted("skips zeros"), "tiny gradients", 11, "by hand"),
+        (
+            (partial(torch.optim.Adagrad, eps=1e-8), "adagrad"),
+            "tiny gradients",
+            1,
+            "AdaGrad, with eps outside",
+        ),
+        (
+            (partial(torch.optim.RMSprop, alpha=0.9), "rmsprop"),
+            "tiny gradients",
+            1,
+            "RMSProp, with eps outside",
+        ),
+        ((AliasingMomentum, "momentum"), "a reused .grad", 2, ".grad itself"),
+        (planted("shared state"), "two parameters", 1, "states of its own"),
+        (planted("count outside the state"), "a checkpoint", 11, "loads the state_dict"),
         (planted("reads None"), "a missing gradient", 1, "raised TypeError"),
         (planted("stops at None"), "a missing gradient", 1, "without a gradient"),
         (planted("None as zero"), "a missing gradient", 2, "without a gradient"),
         ((AdamWithOneCount, "adam"), "a missing gradient", 2, "its own step count"),
         (planted("default lr"), "parameter groups", 1, "own lr"),
         (planted("first lr"), "a changing lr", 2, "schedule"),
-        ((torch.optim.AdamW, "adam"), "one parameter", 1, "weight_decay is 0.01"),
+        ((torch.optim.AdamW, "adam"), "one parameter", 1, "own options, weight_decay=0.01"),
+        (planted("ignores eps"), "other options", 1, "ignores the ones that it is given"),
+        (planted("overwrites grad"), "one parameter", 1, "changed .grad"),
+        (planted("exits"), "one parameter", 1, "raised SystemExit"),
     ],
 )
 def test_a_bug_is_caught_and_named(pair, situation, step, words):
@@ -109,6 +128,43 @@ def test_a_bug_is_caught_and_named(pair, situation, step, words):
     assert (report.ok, bool(report), report.situation, report.step) == (False, False, situation, step)
     assert words in report.message and f'"{situation}", at step {step}.' in report.message
     assert (report.error is not None) == ("raised" in words)
+
+
+def momentum_with(update):
+    """`update(v, g)` gives the new velocity and the direction of the step."""
+
+    class Mistaken(Plain):
+        def step(self):
+            for group, p, state in with_gradients(self):
+                state["v"], direction = update(state.get("v", 0), p.grad)
+                p.data -= group["lr"] * direction
+
+    return Mistaken
+
+
+@pytest.mark.parametrize(
+    ("update", "words"),
+    [
+        (lambda v, g: (0.9 * v + g, -(0.9 * v + g)), "Momentum, with the sign of the step flipped"),
+        (lambda v, g: (0.9 * v + g, g + 0.9 * (0.9 * v + g)), "Nesterov"),
+        (lambda v, g: (0.9 * v + g, v), "old velocity"),
+        (lambda v, g: (0.9 * v + 0.1 * g,) * 2, "(1 - momentum) * g"),
+        (lambda v, g: (v, g), "plain gradient descent"),
+    ],
+)
+def test_a_known_mistake_is_named(update, words):
+    message = check_optimizer(momentum_with(update), "momentum").message
+    assert words in message and "bias" not in message and "by hand" not in message
+
+
+def test_an_unknown_mistake_gets_numbers_that_redo_the_step():
+    message = check_optimizer(momentum_with(lambda v, g: (0.8 * v + g,) * 2), "momentum").message
+    assert "Its steps are" not in message and "lr=0.1, momentum=0.9" in message
+    right = float(re.search(r"should be (\S+):", message)[1])
+    start, first, second = map(
+        float, re.search(r"began at (\S+), .* were (\S+), (\S+)\.\n", message).groups()
+    )
+    assert right == pytest.approx(start - 0.1 * first - 0.1 * (0.9 * first + second))
 
 
 def test_the_report_gives_the_value_and_the_move():
@@ -165,14 +221,14 @@ class Float32Adam(Plain):
 
 
 class AdamOfUnbiasedMeans(Plain):
-    """It keeps the corrected averages, and uses .grad as scratch space."""
+    """It keeps the corrected averages."""
 
     @torch.no_grad()
     def step(self):
         for group, p, state in with_gradients(self):
             k = state["k"] = state.get("k", 0) + 1
             m = state.setdefault("m", torch.zeros_like(p)).lerp_(p.grad, 0.1 / (1 - 0.9**k))
-            v = state.setdefault("v", torch.zeros_like(p)).lerp_(p.grad.square_(), 0.001 / (1 - 0.999**k))
+            v = state.setdefault("v", torch.zeros_like(p)).lerp_(p.grad.square(), 0.001 / (1 - 0.999**k))
             p.addcdiv_(m, v.sqrt() + 1e-8, value=-group["lr"])
 
 
@@ -197,7 +253,7 @@ class AdamOfUnbiasedMeans(Plain):
 )
 def test_a_right_rule_passes(pair):
     report = check_optimizer(*pair)
-    assert report.ok and report and "in 9 situations" in str(report), report
+    assert report.ok and report and re.search("in (9|10) situations", str(report)), report
 
 
 def test_amsgrad_is_not_adam():
@@ -206,7 +262,7 @@ def test_amsgrad_is_not_adam():
 
 def test_options_are_compared_and_can_be_given_to_both():
     mine = partial(PlantedAdam, eps=1e-6)
-    assert "eps is 1e-06, and the reference's is 1e-08" in check_optimizer(mine, "adam").message
+    assert "with its own options, eps=1e-06" in check_optimizer(mine, "adam").message
     assert check_optimizer(PlantedAdam, "adam", {"eps": 1e-3}).ok
 
 
@@ -217,7 +273,7 @@ def test_situations_can_be_chosen():
 
 def test_what_the_reference_cannot_run_is_named():
     report = check_optimizer(torch.optim.Muon, torch.optim.Muon, steps=2)
-    assert report.ok and "in 8 situations" in report.message and 'cannot run "other shapes"' in report.message
+    assert report.ok and "in 9 situations" in report.message and 'cannot run "other shapes"' in report.message
 
 
 def test_an_optimizer_that_cannot_be_built_fails_and_leaves_torch_as_it_was():

@@ -37,6 +37,7 @@ class DivergenceError(InputError):
     Attributes:
         losses: An array of the loss at the start, and then after each epoch or step. It ends before the first
             that was not finite.
+        history: For `bgd` and `mbgd` with `history=True`, the `History` of those epochs. Otherwise None.
 
     Example:
         >>> from torchhw import DivergenceError
@@ -47,6 +48,8 @@ class DivergenceError(InputError):
         ...     print(error.losses[:4].tolist())
         [1.0, 9.0, 81.0, 729.0]
     """
+
+    history: Any = None
 
     def __init__(self, *args: object, losses: Any = ()) -> None:
         super().__init__(*args)

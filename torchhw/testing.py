@@ -2,14 +2,15 @@
 
 Both are given the same parameters and gradients in a series of *situations*, and only the parameters are
 compared. So it does not matter how an optimizer names or stores its state. Each situation adds one
-difficulty to those before it, so the first one that fails points to the bug.
+difficulty to those before it, so the first one that fails points to the bug. A cause is named only if a
+rule from `known_rules.py`, or the reference with other options, takes the same steps.
 """
 
 import copy
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchhw.errors import InputError, describe, require_choice, require_count, require_non_negative
+from torchhw.known_rules import directions
 from torchhw.optim.spec import OptimizerLike, OptimizerSpec
 
 __all__ = ["OptimizerReport", "check_optimizer"]
@@ -30,9 +32,9 @@ _TEXT_WIDTH = 100
 
 
 class _Situation(NamedTuple):
-    """What happens to an optimizer, and what is probably wrong with one that fails here and not earlier."""
+    """What happens to an optimizer. The description says so to the reader of a report."""
 
-    advice: str
+    description: str = ""
     shapes: tuple[tuple[int, ...], ...] = (_MATRIX,)
     has_gradient: Callable[[int, int], bool] = lambda step, place: True
     tiny_gradients: bool = False
@@ -40,51 +42,35 @@ class _Situation(NamedTuple):
     resumes: bool = False
     has_groups: bool = False
     decays: bool = False
+    changes_options: bool = False
 
 
 _SITUATIONS = {
-    "one parameter": _Situation(
-        "Compare the update and its defaults with the rule's. If the rule has a bias correction, it may be "
-        "left out, or its step count may start from 0 and not from 1."
-    ),
+    "one parameter": _Situation(),
     "tiny gradients": _Situation(
-        "eps matters only for gradients near 0. It may be on the wrong side of the square root, be missing, "
-        "or have another value. A gradient of 0 must still update the state.",
-        tiny_gradients=True,
+        "Here the gradients are near 0, where eps matters, and 0 in the second half.", tiny_gradients=True
     ),
     "a reused .grad": _Situation(
-        "A state may alias .grad, which is overwritten after zero_grad(set_to_none=False). Store a clone.",
+        "Here each gradient is written into the same tensor, as after zero_grad(set_to_none=False).",
         reuses_grad=True,
     ),
-    "two parameters": _Situation(
-        "One state or step count may be shared by two parameters. Keep each one's in self.state[parameter].",
-        shapes=(_MATRIX, _MATRIX),
-    ),
-    "other shapes": _Situation(
-        "The update must work for a parameter of any shape, with a state of its own.",
-        shapes=((5,), (), (2, 1, 3)),
-    ),
+    "two parameters": _Situation("Here each parameter needs states of its own.", shapes=(_MATRIX, _MATRIX)),
+    "other shapes": _Situation("Here the shapes are (5,), () and (2, 1, 3).", shapes=((5,), (), (2, 1, 3))),
     "a checkpoint": _Situation(
-        "A step count or another state may be lost in the checkpoint. state_dict() saves only self.state and "
-        "self.param_groups, and no other attribute.",
+        "Halfway, a new optimizer loads the state_dict(), which has only self.state and self.param_groups.",
         resumes=True,
     ),
     "a missing gradient": _Situation(
-        "A parameter without a gradient must be skipped: its value, its state and its own step count stay as "
-        "they are, and the other parameters still step.",
+        "Here a parameter without a gradient must keep its value, its state and its own step count.",
         shapes=(_MATRIX,) * 4,
         # The first three take turns to have none, and the last never has one.
         has_gradient=lambda step, place: place not in (step % 3, 3),
     ),
     "parameter groups": _Situation(
-        'A group\'s own lr may be ignored. Read group["lr"] for each of self.param_groups.',
-        shapes=(_MATRIX, _MATRIX),
-        has_groups=True,
+        f"Here parameter 1 is in a group with its own lr, {_LR / 4}.", (_MATRIX, _MATRIX), has_groups=True
     ),
-    "a changing lr": _Situation(
-        'A schedule changes group["lr"], so read it at every step, and do not multiply it into a state.',
-        decays=True,
-    ),
+    "a changing lr": _Situation(f'Here a schedule sets group["lr"] to {_LR} / k for step k.', decays=True),
+    "other options": _Situation("Here both were built with other options than usual.", changes_options=True),
 }
 
 
@@ -93,7 +79,8 @@ class OptimizerReport:
     """What `check_optimizer` found. It is true if the optimizer passed, and prints as a few sentences.
 
     Attributes:
-        message: Those sentences: the first step and value that differ, and the likely cause.
+        message: Those sentences: the first step and value that differ, and the cause if it is proved.
+            If not, the gradients and options with which to redo the step by hand.
         situation: The name of the first situation that failed, or None.
         step: The step that failed, counted from 1, or None. It is 0 if the optimizer could not be built.
         error: The exception that the optimizer raised there, with its traceback, or None.
@@ -109,7 +96,7 @@ class OptimizerReport:
     message: str
     situation: str | None = None
     step: int | None = None
-    error: Exception | None = None
+    error: BaseException | None = None
 
     @property
     def ok(self) -> bool:
@@ -142,14 +129,14 @@ def check_optimizer(
         reference: The rule that it should follow: a name such as "adam", or a class, ours or torch's.
         optimizer_options: More arguments for both, such as `{"betas": (0.5, 0.9)}`.
         situations: Which to run. By default all: "one parameter", "tiny gradients", "a reused .grad",
-            "two parameters", "other shapes", "a checkpoint", "a missing gradient", "parameter groups" and
-            "a changing lr". One that the reference cannot run is left out, and the report says so.
+            "two parameters", "other shapes", "a checkpoint", "a missing gradient", "parameter groups",
+            "a changing lr" and "other options". The report names any that had to be left out.
         steps: How many steps to take in each situation.
         tolerance: How far an element's step may be from the reference's, as a share of that element's longest
             step so far plus a hundredth of its value. The default allows for arithmetic in float32.
 
     Returns:
-        An `OptimizerReport`. An exception in the optimizer is reported there, and is not raised.
+        An `OptimizerReport`. An exception or `sys.exit` in the optimizer is reported there, and not raised.
 
     Raises:
         InputError: If a setting is wrong, or the reference can run none of the situations.
@@ -158,7 +145,7 @@ def check_optimizer(
         >>> import torch
         >>> from torchhw.testing import check_optimizer
         >>> check_optimizer(torch.optim.Adam, "adam")
-        torch.Adam agrees with adam in 9 situations of 20 steps.
+        torch.Adam agrees with adam in 10 situations of 20 steps.
         >>> check_optimizer(torch.optim.Adagrad, "adagrad", {"eps": 1e-8}).situation  # eps outside the root
         'tiny gradients'
     """
@@ -172,17 +159,25 @@ def check_optimizer(
     left_out = {}
     for name in names:
         situation = _SITUATIONS[name]
-        expected = _run(trusted, situation._replace(resumes=False), steps)
-        if expected.error:
-            left_out[name] = f'{trusted.name} cannot run "{name}": {describe(expected.error)}'
+        options = _unusual_options(checked, trusted) if situation.changes_options else {}
+        expected = _run(trusted.with_options(options), situation._replace(resumes=False), steps)
+        if expected.error or (situation.changes_options and not options):
+            why = describe(expected.error) if expected.error else "the two have no option to vary in common"
+            left_out[name] = f'{trusted.name} cannot run "{name}": {why}'
             continue
-        found = _run(checked, situation, steps)
-        if difference := _first_difference(found, expected, situation, tolerance):
-            step, what = difference
+        found = _run(checked.with_options(options), situation, steps)
+        if difference := _first_difference(found, expected, tolerance):
+            step, at = difference
             heading = f'{checked.name} differs from {trusted.name} with "{name}", at step {step}.'
-            causes = [situation.advice, *_other_defaults(found, expected)] if step else []
+            if isinstance(at, str):
+                lines = [at]
+            else:
+                cause = _proved_cause(found, expected, trusted, situation, tolerance)
+                how = _how_it_differs(found, expected, situation, step, at)
+                lines = [how, *([cause] if cause else _for_working_by_hand(found, expected, step, at))]
             error = found.error if step == len(found.points) else None
-            return OptimizerReport("\n".join([heading, what, *causes]), name, step, error)
+            message = "\n".join(filter(None, [heading, situation.description, *lines]))
+            return OptimizerReport(message, name, step, error)
     if len(left_out) == len(names):
         raise InputError(f"the reference {left_out[names[0]]}")
     count = len(names) - len(left_out)
@@ -202,37 +197,58 @@ def _chosen(situations: str | Iterable[str] | None) -> list[str]:
     return [name for name in _SITUATIONS if name in wanted]
 
 
+def _unusual_options(checked: OptimizerSpec, trusted: OptimizerSpec) -> dict[str, Any]:
+    """Other values for the options between 0 and 1 that both leave open: 0.65 for 0.9, and 0.2 for 1e-8."""
+    options: dict[str, Any] = {}
+    for name, value in _run(trusted, _Situation(), 0).defaults.items():
+        values = value if isinstance(value, tuple) else (value,)
+        is_open = name != "lr" and checked.leaves_open(name) and trusted.leaves_open(name)
+        if is_open and all(isinstance(each, float) and 0 < each < 1 for each in values):
+            others = tuple(round(0.2 + each / 2, 2) for each in values)
+            options[name] = others if isinstance(value, tuple) else others[0]
+    return options
+
+
 @dataclass
 class _Run:
-    points: list[np.ndarray]  # all the parameters' elements in a row, at the start and after each step
-    defaults: Mapping[str, Any]
-    error: Exception | None = None  # what ended the run early
+    """A point has all the parameters' elements in a row. There is one for the start and one for each step."""
+
+    points: list[np.ndarray] = field(default_factory=list)
+    gradients: list[np.ndarray] = field(default_factory=list)  # NaN where a parameter had none
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    error: BaseException | None = None  # what ended the run early
+    changed_grad: int | None = None  # the first step that changed .grad
+    keeps_grad: bool = False  # whether a state is the very tensor in .grad
 
 
 def _run(spec: OptimizerSpec, situation: _Situation, steps: int) -> _Run:
-    random = np.random.default_rng(0)
-    params = [_parameter(random.uniform(-1, 1, shape)) for shape in situation.shapes]
-    run = _Run([], {})
+    random, run = np.random.default_rng(0), _Run()
+    params = [nn.Parameter(torch.tensor(random.uniform(-1, 1, shape))) for shape in situation.shapes]
     try:
         with _float64_by_default():
             optimizer = _build(spec, params, situation)
             run.defaults = optimizer.defaults
             run.points.append(_elements(params))
             for step in range(1, steps + 1):
-                is_second_half = step > steps // 2
                 if situation.resumes and step == steps // 2 + 1:
                     saved = copy.deepcopy(optimizer.state_dict())
                     params = [nn.Parameter(param.detach().clone()) for param in params]
                     optimizer = _build(spec, params, situation)
                     optimizer.load_state_dict(saved)
                 for place, param in enumerate(params):
-                    gradient = _gradient(param, random, situation, is_second_half)
+                    gradient = _gradient(param, random, situation, is_second_half=step > steps // 2)
                     param.grad = gradient if situation.has_gradient(step, place) else None
+                given = [torch.full_like(x, torch.nan) if x.grad is None else x.grad for x in params]
+                run.gradients.append(_elements(given))
                 optimizer.step()
                 run.points.append(_elements(params))
+                if not np.array_equal(_elements(given), run.gradients[-1], equal_nan=True):
+                    run.changed_grad = run.changed_grad or step
+                if isinstance(state := optimizer.state.get(params[0]), dict):
+                    run.keeps_grad |= any(each is given[0] for each in state.values())
                 if situation.decays:
                     optimizer.param_groups[0]["lr"] = _LR / (1 + step)
-    except Exception as error:  # any fault of the optimizer's is a finding
+    except (Exception, SystemExit) as error:  # any fault of the optimizer's is a finding
         run.error = error
     return run
 
@@ -246,10 +262,6 @@ def _float64_by_default() -> Iterator[None]:
         yield
     finally:
         torch.set_default_dtype(before)
-
-
-def _parameter(values: np.ndarray) -> nn.Parameter:
-    return nn.Parameter(torch.tensor(values, dtype=torch.float64))
 
 
 def _build(spec: OptimizerSpec, params: list[nn.Parameter], situation: _Situation) -> Optimizer:
@@ -269,14 +281,12 @@ def _gradient(
     return param.grad.copy_(gradient) if situation.reuses_grad and param.grad is not None else gradient
 
 
-def _elements(params: list[nn.Parameter]) -> np.ndarray:
-    return torch.cat([param.detach().reshape(-1) for param in params]).cpu().numpy()
+def _elements(tensors: Iterable[torch.Tensor]) -> np.ndarray:
+    return torch.cat([each.detach().reshape(-1) for each in tensors]).cpu().numpy()
 
 
-def _first_difference(
-    found: _Run, expected: _Run, situation: _Situation, tolerance: float
-) -> tuple[int, str] | None:
-    """The first step that differs or raises an error, and a sentence that says how."""
+def _first_difference(found: _Run, expected: _Run, tolerance: float) -> tuple[int, int | str] | None:
+    """The first step that differs, with the place of an element that does, or else a sentence."""
     longest = np.zeros_like(expected.points[0])
     for step in range(1, len(found.points)):
         value, right_value = found.points[step], expected.points[step]
@@ -286,26 +296,64 @@ def _first_difference(
             move, right_move = value - found.points[step - 1], right_value - expected.points[step - 1]
             longest = np.maximum(longest, abs(right_move))
             is_close = abs(move - right_move) <= tolerance * (longest + _WEIGHT_SHARE * abs(right_value))
-        wrong = np.flatnonzero(~is_close & np.isfinite(right_value))
-        if len(wrong):
-            at = wrong[0]
-            return step, (
-                f"{_element_name(at, situation)} is {value[at]:.8g}, and should be {right_value[at]:.8g}: "
-                f"it moved by {move[at]:.6g}, and not by {right_move[at]:.6g}."
-            )
-    return (len(found.points), f"It raised {describe(found.error)}") if found.error else None
+        if len(wrong := np.flatnonzero(~is_close & np.isfinite(right_value))):
+            return step, int(wrong[0])
+    if found.error:
+        return len(found.points), f"It raised {describe(found.error)}"
+    if found.changed_grad and not expected.changed_grad:
+        return found.changed_grad, "The step changed .grad, which the caller may still need."
+    return None
 
 
-def _element_name(position: int, situation: _Situation) -> str:
+def _how_it_differs(found: _Run, expected: _Run, situation: _Situation, step: int, at: int) -> str:
     places = [(place, index) for place, shape in enumerate(situation.shapes) for index in np.ndindex(shape)]
-    place, index = places[position]
-    return f"Element {list(index)} of parameter {place}" if index else f"Parameter {place}"
+    place, index = places[at]
+    name = f"Element {list(index)} of parameter {place}" if index else f"Parameter {place}"
+    value, right = found.points[step][at], expected.points[step][at]
+    move, right_move = value - found.points[step - 1][at], right - expected.points[step - 1][at]
+    moved = f"it moved by {move:.6g}, and not by {right_move:.6g}"
+    return f"{name} is {value:.8g}, and should be {right:.8g}: {moved}."
 
 
-def _other_defaults(found: _Run, expected: _Run) -> Iterator[str]:
-    """A right formula with another default differs too, and its author should not search the formula."""
-    for name, value in found.defaults.items():
-        right = expected.defaults.get(name, value)
-        are_numbers = all(isinstance(each, int | float | tuple) for each in (value, right))
-        if are_numbers and value != right:
-            yield f"The options differ too: its {name} is {value!r}, and the reference's is {right!r}."
+def _proved_cause(
+    found: _Run, expected: _Run, trusted: OptimizerSpec, situation: _Situation, tolerance: float
+) -> str | None:
+    """What the optimizer does instead, if that is known to give every one of its steps."""
+
+    def reproduces(points: Iterable[np.ndarray]) -> bool:
+        other = _Run(list(points))
+        if len(other.points) != len(found.points) or _first_difference(_Run(found.points), other, tolerance):
+            return False
+        return np.array_equal(np.isfinite(other.points), np.isfinite(found.points))
+
+    if situation.reuses_grad and found.keeps_grad:
+        return "One of its states is the tensor .grad itself. Store a clone."
+    own = _other_options(found, expected)
+    if own and reproduces(_run(trusted.with_options(own), situation, len(expected.gradients)).points):
+        return f"Its steps are the reference's with its own options, {_listed(own)}."
+    if situation.changes_options and reproduces(_run(trusted, situation, len(expected.gradients)).points):
+        return "Its steps are those of the default options, so it ignores the ones that it is given."
+    with np.errstate(all="ignore"):
+        for name, direction in directions(np.array(expected.gradients), expected.defaults):
+            for lr, words in ((_LR, ""), (-_LR, ", with the sign of the step flipped")):
+                if reproduces(np.vstack([expected.points[0], -lr * direction]).cumsum(axis=0)):
+                    return f"Its steps are those of {name}{words}."
+    return None
+
+
+def _for_working_by_hand(found: _Run, expected: _Run, step: int, at: int) -> Iterator[str]:
+    gradients = ", ".join(f"{row[at]:.8g}".replace("nan", "None") for row in expected.gradients[:step])
+    options = {name: x for name, x in expected.defaults.items() if x and isinstance(x, float | tuple)}
+    yield f"To redo it by hand: it began at {expected.points[0][at]:.8g}, and its gradients were {gradients}."
+    yield f"The reference has {_listed(options)}."
+    if own := _other_options(found, expected):
+        yield f"The optimizer has {_listed(own)}."
+
+
+def _other_options(found: _Run, expected: _Run) -> dict[str, Any]:
+    numbers = {name: x for name, x in found.defaults.items() if isinstance(x, int | float | tuple)}
+    return {name: x for name, x in numbers.items() if x != expected.defaults.get(name, x) and name != "lr"}
+
+
+def _listed(options: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in options.items())

@@ -21,6 +21,7 @@ def test_demo(cli, curve):
     for models in result["language_models"].values():
         assert all(model["loss"] == pytest.approx(model["best_loss"], abs=1e-3) for model in models.values())
     assert [Image.open(path).format for path in result["pictures"]] == ["PNG"] * 4
+    assert len(result["sparse_model"]["sample"].split()) > 5
     logs = Path(result["logdir"])
     assert curve(logs / "bowl/adam", "bowl/loss")[0] == 51
     assert len({file.parent for file in logs.rglob("events*")}) == 12

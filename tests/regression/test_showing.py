@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from torchhw.regression import bgd, fit_table, predict_table, read_table
+from torchhw import DivergenceError
+from torchhw.regression import bgd, fit_table, mbgd, polynomial_features, predict_table, read_table
 
 X, Y = [0.0, 1.0, 2.0], [0.0, 3.0, 0.0]  # the best line is y = 1, whose residuals 1, -2, 1 give the loss 2
 
@@ -50,3 +51,17 @@ def test_nothing_prints_at_length():
     wide = bgd(np.eye(500), np.ones(500), lr=0.1, epochs=900)
     for result in (table, fit, predict_table(fit.model, table), wide):
         assert len(repr(result)) < 1000
+
+
+def test_columns_that_are_used_as_they_are_get_no_name_of_an_input():
+    text = repr(bgd(polynomial_features(X, 2), Y, lr=0.01, epochs=1, intercept=False))
+    assert "X[:, 0]" in text and "X[:, 2]" in text and "x1" not in text
+
+
+@pytest.mark.parametrize(("batch_size", "epochs"), [(None, 3), (None, 5000), (1, 5000)])
+def test_a_divergence_keeps_its_history(batch_size, epochs):
+    """Each step multiplies w - 1 by -3."""
+    with pytest.raises(DivergenceError) as caught:
+        mbgd([-1, 1], [-1, 1], 2.0, epochs, batch_size, intercept=False, init=[0], history=True)
+    weights = caught.value.history.weights[:, 0]
+    assert len(weights) > 3 and weights == pytest.approx(1 - (-3.0) ** np.arange(len(weights)))

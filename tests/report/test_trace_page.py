@@ -236,7 +236,8 @@ def test_after_back_the_boxes_and_the_lines_agree(show):
 
 def test_the_words_around_gds_limit(show):
     tab = show(trace("bowl", lr=0.01, steps=20, optimizers="gd").page().html)
-    for lr, word in [("0.0198", "converges"), ("0.02", "oscillates"), ("0.0202", "diverges")]:
+    factor = (50 + 0.96**40) / (50 + 0.96**30)  # x swings between 1 and -1, and y shrinks
+    for lr, word in [("0.02", f"f × {factor:.4g} in the last 5 steps"), ("0.0202", "diverges")]:
         slide(tab, "lr", lr)
         assert tab.inner_text("td.verdict") == word
 
@@ -257,3 +258,39 @@ def test_the_table_has_the_third_variable_and_the_title_the_noise(show):
     point = [float(number) for number in tab.inner_text("td.point").strip("()").split(",")]
     assert point == pytest.approx(traced.runs["gd"].points[1], rel=1e-5)
     assert tab.inner_text("h1").endswith("noise 0.5, seed 1")
+
+
+def test_keys_zoom_and_move_a_view(show):
+    tab = show(trace("bowl", lr=0.003, steps=12, optimizers="gd").page().html)
+    before = np.array(frame(tab))
+    tab.locator("#paths").press("+")
+    zoomed = np.array(frame(tab))
+    assert np.ptp(zoomed, axis=1) == pytest.approx(0.8 * np.ptp(before, axis=1))
+    tab.keyboard.press("ArrowRight")
+    tab.keyboard.press("ArrowDown")
+    assert frame(tab) == pytest.approx(zoomed + np.ptp(zoomed, axis=1)[:, None] * [[0.1], [-0.1]])
+
+
+def test_a_zoom_does_not_keep_negative_losses_on_a_log_axis(show):
+    tab = show(trace("saddle").page().html)
+    slide(tab, "lr", "0.0005")
+    assert tab.evaluate("losses.layout.yaxis.type") == "log"
+    tab.locator("#losses").press("-")
+    slide(tab, "lr", "0.05")
+    assert tab.evaluate("losses.layout.yaxis.type") == "linear" and frame(tab, "losses")[1][0] < 0
+
+
+def test_contours_close_only_around_a_true_minimum(show):
+    from matplotlib.path import Path as Outline
+
+    tab = show(trace("rosenbrock", steps=2000).page().html)
+    tab.evaluate("Plotly.relayout(paths, {'xaxis.range': [0.8, 1.2], 'yaxis.range': [0.8, 1.2]})")
+    points = drawn(tab, "paths")[0]
+    lines = [each[1:] for each in np.split(points, np.flatnonzero(np.isnan(points[:, 0])))[1:]]
+    assert len(lines) > 5
+    assert all(Outline(each).contains_point((1, 1)) for each in lines if (each[0] == each[-1]).all())
+
+
+def test_a_phone_shows_the_whole_legend(show):
+    tab = show(trace(lr=[0.001, 0.002, 0.004], steps=3, optimizers=["momentum", "adam"]).page().html, **PHONE)
+    assert tab.evaluate("legend.scrollHeight <= legend.clientHeight")

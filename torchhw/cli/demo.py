@@ -101,7 +101,9 @@ def _sparse_model(folder: Path, device: str, seed: int) -> _Part:
 
     with reporting(folder / "sparse", "sparse model") as callback:
         model = fit(sources.help_topics("word"), device=device, callback=callback)
-    (line,) = model.sample(prompt="the function", top_k=20, seed=seed, max_tokens=14)
+    line = max(
+        model.sample(5, "the function", top_k=20, seed=seed, max_tokens=14), key=len
+    )  # one may end at once
     result = {"loss": model.training_loss, "sample": line}
     return _Part(result, [f"A sparse word model of the help topics says: {line}"])
 

@@ -51,11 +51,12 @@ def fit(
     inputs: Annotated[
         list[str] | None,
         Option(
-            help="Columns or formulas, as A,log(B),A*B. Default: the other numbers, categories and booleans."
+            metavar="A,B",
+            help="Columns or formulas, as A,log(B),A*B. Default: the other numbers, categories and booleans.",
         ),
     ] = None,
     categorical: Annotated[
-        list[str] | None, Option(help="Columns to take as categories whatever they hold, as A,B.")
+        list[str] | None, Option(metavar="A,B", help="Columns to take as categories whatever they hold.")
     ] = None,
     base: Annotated[
         list[str] | None,
@@ -192,7 +193,7 @@ def predict(
     reading: dict[str, Any],
     model: Model,
     paths: TablePaths,
-    keep: Annotated[list[str] | None, Option(help="Columns to carry over, as A,B.")] = None,
+    keep: Annotated[list[str] | None, Option(metavar="A,B", help="Columns to carry over.")] = None,
     interval: Annotated[
         float | None, Option(help="Add the bounds of an interval of this level, such as 0.95.")
     ] = None,

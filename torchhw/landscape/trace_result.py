@@ -42,8 +42,9 @@ class Path:
             optimizers it is the step over the gradient.
         diverged: Whether the value stopped being finite, grew to a million times the function's size near
             the start, or rose ever faster through the second half of the run and went on rising after it.
-        outcome: What was seen, in a word: "converges", "descends", "oscillates", "grows" or "diverges". It is
-            empty if the run is too short to tell.
+        outcome: "diverges" if it diverged. "converges" if there is no noise, and the gradient's norm stayed
+            below 0.0001, and below that share of the first, through the last quarter of the run. Otherwise
+            how the value changed in that quarter, such as "f × 0.53 in the last 12 steps".
 
     Example:
         >>> from torchhw.landscape import trace
@@ -199,12 +200,12 @@ class Trace(ShownAsTable):
                 settings_text(run.settings),
                 point_text(run.points[-1]),
                 f"{run.values[-1]:.4g}",
-                "diverged" if run.diverged else "",
+                run.outcome,
             )
             for run in self.runs.values()
         ]
         title = f"Trace of {self.surface.title} {start_text(self.surface)}"
-        return ResultTable(title, ("optimizer", "settings", "last point", "last f", ""), rows, left=3)
+        return ResultTable(title, ("optimizer", "settings", "last point", "last f", "outcome"), rows, left=3)
 
 
 Column = list[str]  # its heading, and then a cell for each step

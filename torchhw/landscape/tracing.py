@@ -82,8 +82,8 @@ def trace(
         [[1.0, 1.0], [-9.0, 0.8], [81.0, 0.64]]
         >>> list(trace("bowl", optimizers=["gd", "momentum"], momentum=[0.5, 0.9]).runs)
         ['gd', 'momentum(momentum=0.5)', 'momentum(momentum=0.9)']
-        >>> trace("x^2", steps=100, optimizers="gd", noise=0.5, seed=0).runs["gd"].outcome
-        'oscillates'
+        >>> [run.outcome for run in trace("x^2", lr=[0.05, 0.5, 2], steps=8, optimizers="gd").runs.values()]
+        ['f × 0.6561 in the last 2 steps', 'converges', 'diverges']
     """
     surface = Surface.of(function, start, device, noise, seed)
     require_count("steps", steps, 0, min(MAX_STEPS, MAX_COORDINATES // len(surface.start)))

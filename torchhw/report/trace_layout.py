@@ -27,10 +27,12 @@ _FEW_STEPS = 3  # a trace this short is read point by point, so all of its point
 _GRID_POINTS = 101  # the contours come from a grid with this many points along each axis
 _BATCH_COORDINATES = 50_000_000  # the grid is evaluated this many coordinates (400 MB) at a time
 # Each contour has this share of the picture below it. Squaring puts more of them near the minimum.
-CONTOUR_SHARES = np.linspace(0.08, 0.98, 14) ** 2
+_CONTOUR_SHARES = np.linspace(0.08, 0.98, 14) ** 2
 _FRAMES_AWAY = 5  # a path is cut this many frames outside, since the rest would only cross it in stripes
 _PRECISION = 1e-16  # a log scale ends at this share of its top, which is float64's precision
 _ROUNDING = 1e-12  # a negative loss below this share of the first one is taken for a rounded zero
+# A page frames whichever runs its reader ticks, so its script needs these too.
+FRAMING = (FAR, _FEW_STEPS, _OPENING_ROWS, _FRAMES_AWAY, _PRECISION, _ROUNDING, _CONTOUR_SHARES.tolist())
 
 # To find paths that hide one another, the frame is cut into cells about as wide as two lines.
 _CELLS = 150  # along each axis
@@ -143,7 +145,7 @@ def heights_on(surface: Surface, *grids: np.ndarray) -> np.ndarray:
 def contour_levels(heights: np.ndarray) -> np.ndarray:
     """The heights at which to draw contours, in rising order. A flat function has none."""
     finite = heights[np.isfinite(heights)]
-    levels = np.unique(np.quantile(finite, CONTOUR_SHARES)) if len(finite) else finite
+    levels = np.unique(np.quantile(finite, _CONTOUR_SHARES)) if len(finite) else finite
     return levels if len(levels) > 1 else levels[:0]
 
 

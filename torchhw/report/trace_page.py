@@ -20,8 +20,8 @@ import numpy as np
 from torchhw.errors import InputError
 from torchhw.report.console import printable
 from torchhw.report.trace_layout import (
-    CONTOUR_SHARES,
     FAR,
+    FRAMING,
     Frame,
     Limits,
     heights_on,
@@ -46,7 +46,7 @@ _PAGE_PIXELS, _ROW_PIXELS, _MOST_ROWS = 740, 29, 10  # in a notebook, the page's
 
 
 class Curve(NamedTuple):
-    """What the page keeps of a path. `outcome` is the word for it, such as "converges"."""
+    """What the page keeps of a path. `outcome` is as in `Path`."""
 
     settings: Mapping[str, Any]
     points: np.ndarray
@@ -167,7 +167,7 @@ def _data(trace: Trace, explored: Exploration, xlim: Limits, ylim: Limits) -> di
         "variables": list(map(printable, surface.variables[:PAGE_COORDINATES])),
         "hasHiddenVariables": len(surface.variables) > PAGE_COORDINATES,
         "limits": {"x": xlim, "y": ylim},
-        "far": FAR,
+        "framing": FRAMING,
         "lr": explored.lr._asdict(),
         "coefficient": explored.coefficient._asdict(),
         "steps": explored.steps,
@@ -177,7 +177,6 @@ def _data(trace: Trace, explored: Exploration, xlim: Limits, ylim: Limits) -> di
         ],
         "ticks": list(map(_packed, ticks)),
         "heights": _packed(heights_on(surface, *np.meshgrid(*ticks)).clip(-FAR, FAR).ravel()),
-        "contourShares": CONTOUR_SHARES.tolist(),
         "views": list(map(view, explored.curves)),
         "curves": [
             {

@@ -80,7 +80,7 @@ def test_json_lines(name):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("t", '{"body": "a", "id": 1}', "line 1.*'body', 'id' with --field"),
+        ("t", '{"body": "a", "id": 1}', "line 1.*'body', 'id' with field="),
         ("t", '{"text": "a"}\n{"text": "b', "line 2.*not a JSON object"),
         ("t", '{"text": 3}', "does not hold text"),
         ("t.json", '[\n{"text": "a"}\n]', "not JSON Lines"),

@@ -96,7 +96,9 @@ def theta_star(source: Corpus | Counts, features: str, add_k: float = 0.0) -> Te
         θ*[context, w] = log((count(context, w) + k) / (count(context) + k m))
 
     A context that never occurs is uniform. With k = 0, an outcome that never follows its context has the
-    weight -inf. `concat` has no closed form: its weights come from iterative proportional fitting.
+    weight -inf. So `psi @ theta` is NaN, from 0 × -inf: pick the rows with `theta[last_tokens]`, or multiply
+    probabilities, as in `psi @ theta.exp()`. `concat` has no closed form: its weights come from iterative
+    proportional fitting.
 
     Args:
         source: A corpus, or counts.

@@ -13,12 +13,13 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from torchhw.errors import InputError, require_choice, require_count, require_non_negative
+from torchhw.errors import DivergenceError, InputError, require_choice, require_count, require_non_negative
 from torchhw.optim import GD
 from torchhw.optim.schedule import decayed
 from torchhw.optim.spec import OptimizerLike, OptimizerSpec
@@ -162,8 +163,10 @@ class Fit(ShownAsTable):
 
     def _table(self) -> ResultTable:
         has_intercept = self.problem is None or self.problem.intercepts
-        weights = enumerate(self.weights.tolist(), 0 if has_intercept else 1)
-        rows = [(f"x{place}" if place else "1", f"{weight:.6g}") for place, weight in weights]
+        names = (f"x{place}" if place else "1" for place in count())
+        if not has_intercept:  # X may then hold any terms, such as the constant
+            names = (f"X[:, {place}]" for place in count())
+        rows = [(name, f"{weight:.6g}") for name, weight in zip(names, self.weights.tolist())]
         title = f"Descent of {len(self.losses) - 1:,} epochs, {self.steps:,} steps"
         verdict = "It has converged" if self.converged else "It has NOT converged"
         notes = [
@@ -227,7 +230,7 @@ def bgd(
         A `Fit`: the weights, each epoch's loss, and whether it has converged.
 
     Raises:
-        DivergenceError: If the loss blows up. It suggests a stable step size, and has the `losses` so far.
+        DivergenceError: If the loss blows up. It suggests a stable step size, and has the steps so far.
         InputError: If a value is missing or infinite, a setting is wrong, or the device cannot be used.
 
     Example:
@@ -301,7 +304,7 @@ def mbgd(
         A `Fit`: the weights, each epoch's loss, and whether it has converged.
 
     Raises:
-        DivergenceError: If the loss blows up. It suggests a stable step size, and has the `losses` so far.
+        DivergenceError: If the loss blows up. It suggests a stable step size, and has the steps so far.
         InputError: If a value is missing or infinite, a setting is wrong, or the device cannot be used.
 
     Example:
@@ -331,7 +334,13 @@ def mbgd(
 
     descent = Descent(batching, target_device, ranks, _spec(optimizer, optimizer_options, backend), backend)
     log = _empty_log(batching, epochs, len(start)) if history else NO_LOG
-    fit = run_epochs(descent, problem, start, lr, epochs, decay, callback, log)
+    try:
+        fit = run_epochs(descent, problem, start, lr, epochs, decay, callback, log)
+    except DivergenceError as error:
+        if history:
+            done = log.of_epochs(range(len(error.losses) - 1))
+            error.history = _history(problem, batching, start, done, error.losses)
+        raise
     if objective.is_likelihood and (why := separation_in(inputs, targets, objective, bool(intercepts))):
         warn(why)
         fit = replace(fit, converged=False)
@@ -429,13 +438,13 @@ def _require_no_column_of_ones(inputs: np.ndarray) -> None:
             )
 
 
-def _starting_weights(init: Any, count: int, random: np.random.Generator) -> np.ndarray:
+def _starting_weights(init: Any, size: int, random: np.random.Generator) -> np.ndarray:
     # Drawn even if `init` is given, so that it does not change the shuffles.
-    drawn = random.normal(0, _START_DEVIATION, count)
+    drawn = random.normal(0, _START_DEVIATION, size)
     if init is None:
         return drawn
     given = as_array(init, "init").reshape(-1)
-    if len(given) != count:
-        raise InputError(f"init must have {count} weights, any intercept first; got {len(given)}")
+    if len(given) != size:
+        raise InputError(f"init must have {size} weights, any intercept first; got {len(given)}")
     require_finite(init=given)
     return np.ascontiguousarray(given)

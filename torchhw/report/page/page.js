@@ -24,11 +24,11 @@ const MOST_CONTOUR_POINTS = 3000; // at one level; only a function that ripples 
 const LEVEL_SAMPLES = 40; // the contours' heights are chosen from this many points along each axis
 
 // These frame the runs as in the picture. trace_layout.py explains each.
-const FEW_STEPS = 3;
-const OPENING_ROWS = 3;
-const FRAMES_AWAY = 5;
-const PRECISION = 1e-16;
-const ROUNDING = 1e-12;
+const [FAR, FEW_STEPS, OPENING_ROWS, FRAMES_AWAY, PRECISION, ROUNDING, CONTOUR_SHARES] = data.framing;
+
+const ARROWS = { ArrowLeft: ["x", -1], ArrowRight: ["x", 1], ArrowDown: ["y", -1], ArrowUp: ["y", 1] };
+const ZOOM_KEYS = { "+": 1, "=": 1, "-": -1 };
+const KEY_SHARE = 0.1; // a key moves the edges of a frame by this share of its size
 
 // On a touch screen a swipe scrolls the page, until the reader picks a tool above a panel.
 const isTouch = matchMedia("(pointer: coarse)").matches;
@@ -71,7 +71,7 @@ function unpack(text, count) {
 }
 
 const clip = (value, least, greatest) => Math.min(Math.max(value, least), greatest);
-const drawable = (value) => clip(value, -data.far, data.far);
+const drawable = (value) => clip(value, -FAR, FAR);
 const extent = (values) =>
   values.reduce(([low, high], value) => [Math.min(low, value), Math.max(high, value)], [Infinity, -Infinity]);
 
@@ -164,7 +164,7 @@ function contourLevels(frame) {
     columns.map((i) => (heightAt(i, j) + heightAt(i + 1, j + 1)) / 2),
   );
   const sorted = samples.filter(Number.isFinite).sort((a, b) => a - b);
-  return [...new Set(data.contourShares.map((share) => sorted[Math.floor(share * sorted.length)]))];
+  return [...new Set(CONTOUR_SHARES.map((share) => sorted[Math.floor(share * sorted.length)]))];
 }
 
 // All the contours in the frame as one line, with a null between each two.
@@ -189,7 +189,8 @@ function crossings(frame, level) {
     const edge = `${i} ${j} ${nextI}`;
     if (!found.has(edge)) {
       const between = (ticks, from, to) => ticks[from] + share * (ticks[to] - ticks[from]);
-      found.set(edge, { x: between(grid.x, i, nextI), y: between(grid.y, j, nextJ), neighbours: [] });
+      const inCells = { i: i + share * (nextI - i), j: j + share * (nextJ - j) };
+      found.set(edge, { x: between(grid.x, i, nextI), y: between(grid.y, j, nextJ), ...inCells, neighbours: [] });
     }
     return found.get(edge);
   };
@@ -211,18 +212,26 @@ function crossings(frame, level) {
 // Join crossings into long lines, which plotly draws far faster than many short ones.
 // The lines that have an end are followed from it first, and the closed loops remain.
 function joined(points) {
-  const line = [];
+  const lines = [];
   for (let point of [...points.filter((each) => each.neighbours.length === 1), ...points]) {
     if (!point.neighbours.length) continue;
-    line.push(null, point);
+    const line = [point];
     while (point.neighbours.length) {
       const next = point.neighbours.pop();
       next.neighbours.splice(next.neighbours.indexOf(point), 1);
       line.push(next);
       point = next;
     }
+    if (!isThinLoop(line)) lines.push([null, ...line]);
   }
-  return line.slice(0, MOST_CONTOUR_POINTS);
+  return lines.flat().slice(0, MOST_CONTOUR_POINTS);
+}
+
+// Where a valley is narrower than the grid, its contour breaks into loops around minima that do not exist.
+// So a loop is drawn only if it is about two cells wide: its area must exceed half a cell for each crossing.
+function isThinLoop(line) {
+  const twiceArea = line.slice(1).reduce((sum, next, k) => sum + line[k].i * next.j - next.i * line[k].j, 0);
+  return line[0] === line.at(-1) && Math.abs(twiceArea) < line.length;
 }
 
 // Drawing
@@ -300,8 +309,8 @@ function drawPaths(curves, frame) {
 
 function drawLosses(curves, frame) {
   // A log scale has no place for 0, so such a loss is drawn far below the panel.
-  const least = frame.type === "log" ? 10 ** (frame.y[0] - 10) : -data.far;
-  const height = (curve) => (step) => clip(curve.f[step], least, data.far);
+  const least = frame.type === "log" ? 10 ** (frame.y[0] - 10) : -FAR;
+  const height = (curve) => (step) => clip(curve.f[step], least, FAR);
   const lines = curves.map((curve) => runLine(curve, stepsSoFar(curve), (step) => step, height(curve), 0));
   const xaxis = { title: "step", dtick: frame.x[1] - frame.x[0] < 11 ? 1 : undefined };
   drawPanel("losses", lines, frame, xaxis, { title: "f", type: frame.type, minorloglabels: "none" });
@@ -335,7 +344,8 @@ function draw() {
   const frameOf = (id, fit) => {
     const panel = panels[id];
     if (shown.length) panel.fitted = fit(shown); // with nothing to fit, the frame stays as it was
-    return panel.zoom ?? panel.fitted;
+    const keepsScale = panel.zoom?.type === panel.fitted.type; // a range of logarithms does not fit another axis
+    return keepsScale && panel.zoom ? panel.zoom : { ...panel.fitted, x: (panel.zoom ?? panel.fitted).x };
   };
   drawPaths(curves, frameOf("paths", fitPaths));
   drawLosses(curves, frameOf("losses", fitLosses));
@@ -348,9 +358,22 @@ function noteChange(id, change) {
   const { xaxis, yaxis } = find(`#${id}`).layout;
   if (change.dragmode) panels[id].tool = change.dragmode;
   if (Object.keys(change).some((key) => key.includes("axis.range"))) {
-    panels[id].zoom = { x: [...xaxis.range], y: [...yaxis.range], type: yaxis.type };
+    panels[id].zoom = { x: [...xaxis.range], y: [...yaxis.range], type: panels[id].fitted.type };
     draw();
   }
+}
+
+// The arrow keys move the frame of the panel that has the focus, and + and - zoom it.
+function moveByKey(id, event) {
+  const [[moved, way] = [], inward = 0] = [ARROWS[event.key], ZOOM_KEYS[event.key]];
+  if (!(moved || inward) || event.ctrlKey || event.metaKey || event.altKey) return;
+  event.preventDefault();
+  const rangeOf = (axis) => {
+    const [low, high] = find(`#${id}`).layout[`${axis}axis`].range;
+    const [unit, shift] = [KEY_SHARE * (high - low), axis === moved ? way : 0];
+    return [low + unit * (shift + inward), high + unit * (shift - inward)];
+  };
+  Plotly.relayout(id, { "xaxis.range": rangeOf("x"), "yaxis.range": rangeOf("y") });
 }
 
 function fit(ids = Object.keys(panels)) {
@@ -369,7 +392,7 @@ function showAsTraced() {
 
 document.title = find("h1").textContent = data.title;
 find("#variables").textContent = pointText(data.variables);
-find("#seen").textContent = `in ${data.steps} ${data.steps === 1 ? "step" : "steps"}`;
+find("#seen").textContent = `after ${data.steps} ${data.steps === 1 ? "step" : "steps"}`;
 find("#note").hidden = data.variables.length <= 2;
 showAsTraced();
 
@@ -379,5 +402,6 @@ document.addEventListener("input", draw);
 window.addEventListener("pageshow", (event) => event.persisted && draw()); // after the Back button
 for (const id of Object.keys(panels)) {
   find(`#${id}`).on("plotly_relayout", (change) => noteChange(id, change));
+  find(`#${id}`).addEventListener("keydown", (event) => moveByKey(id, event));
   find(`#${id}`).on("plotly_doubleclick", () => fit([id]));
 }
