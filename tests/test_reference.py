@@ -6,30 +6,14 @@ import pkgutil
 import re
 from functools import cached_property
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 
 import torchhw
 
-PUBLIC_MODULES = [
-    "torchhw",
-    "torchhw.devices",
-    "torchhw.experiments",
-    "torchhw.landscape",
-    "torchhw.lm",
-    "torchhw.lm.decoders",
-    "torchhw.lm.kenlm",
-    "torchhw.lm.sources",
-    "torchhw.optim",
-    "torchhw.regression",
-    "torchhw.report",
-    "torchhw.report.devices_plot",
-    "torchhw.report.fit_plot",
-    "torchhw.report.paths_plot",
-    "torchhw.report.sweep_plot",
-    "torchhw.report.trace_plot",
-    "torchhw.testing",
-]
+REFERENCE = Path(__file__).parents[1] / "docs/reference/python.rst"
+PUBLIC_MODULES = re.findall(r"^   (torchhw\S*)$", REFERENCE.read_text(), re.MULTILINE)
 ALL_MODULES = [
     module.name
     for module in pkgutil.walk_packages(torchhw.__path__, "torchhw.")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from torchhw import lm
 from torchhw.errors import InputError, require_count
-from torchhw.experiments.across_devices import TIMED_RUNS, DeviceComparison, DeviceRun, Target, compare_on
+from torchhw.experiments.across_devices import TIMED_RUNS, DeviceComparison, DeviceRun, Placement, compare_on
 from torchhw.experiments.racing import step_sizes_of
 from torchhw.experiments.replicas import Loss, Task
 from torchhw.lm.sources import help_topics
@@ -60,7 +60,7 @@ class _Outcome(NamedTuple):
 
 
 Run = Callable[[Callback], Tensor]  # runs a prepared job; only this part is timed
-Job = Callable[[Target, int], Run]  # prepares a job for a target and a seed
+Job = Callable[[Placement, int], Run]  # prepares a job for a target and a seed
 
 
 @overload
@@ -146,7 +146,7 @@ def compare_devices(
     )
 
 
-def _compare_own_jobs(chosen: list[Target], seed: int, callback: Callback) -> list[Measurement]:
+def _compare_own_jobs(chosen: list[Placement], seed: int, callback: Callback) -> list[Measurement]:
     measurements = []
     for name, job in _jobs().items():
         outcomes = [_measure(name, job, target, seed, callback) for target in chosen]
@@ -158,14 +158,14 @@ def _compare_own_jobs(chosen: list[Target], seed: int, callback: Callback) -> li
     return measurements
 
 
-def targets(device: str | None = None) -> list[Target]:
+def targets(device: str | None = None) -> list[Placement]:
     """The CPU, then the given device or all others. If there is no other, the CPU's tensor back end."""
     names = present_devices() if device is None else [str(resolve_device(device))]
-    others = [Target(name) for name in names if name != "cpu"]
-    return [Target("cpu"), *(others or [Target("cpu", "tensor")])]
+    others = [Placement(name) for name in names if name != "cpu"]
+    return [Placement("cpu"), *(others or [Placement("cpu", "tensor")])]
 
 
-def _measure(name: str, job: Job, target: Target, seed: int, callback: Callback) -> _Outcome:
+def _measure(name: str, job: Job, target: Placement, seed: int, callback: Callback) -> _Outcome:
     def report(progress: Progress) -> None:
         if progress.run != PIECES:
             callback(Progress(str(target), progress.step, progress.total, {name: progress.values["loss"]}))
@@ -196,7 +196,7 @@ def _jobs() -> dict[str, Job]:
     }
 
 
-def _adam(size: int, target: Target, seed: int) -> Run:
+def _adam(size: int, target: Placement, seed: int) -> Run:
     # The numbers are drawn on the CPU, because each device's generator would give different ones.
     random = torch.Generator("cpu").manual_seed(seed)
     weights, gradient = torch.randn(2, size, generator=random, device="cpu").to(target.device).unbind()
@@ -213,7 +213,7 @@ def _adam(size: int, target: Target, seed: int) -> Run:
     return run
 
 
-def _dense(target: Target, seed: int) -> Run:
+def _dense(target: Placement, seed: int) -> Run:
     counts = lm.Counts.of(help_topics("char"))
 
     def run(callback: Callback) -> Tensor:
@@ -224,7 +224,7 @@ def _dense(target: Target, seed: int) -> Run:
     return run
 
 
-def _sparse(target: Target, seed: int) -> Run:
+def _sparse(target: Placement, seed: int) -> Run:
     corpus = help_topics("word")
 
     def run(callback: Callback) -> Tensor:
@@ -234,7 +234,7 @@ def _sparse(target: Target, seed: int) -> Run:
     return run
 
 
-def _regression(target: Target, seed: int) -> Run:
+def _regression(target: Placement, seed: int) -> Run:
     random = np.random.default_rng(seed)
     X = random.normal(size=(20_000, 20))
     y = X @ random.normal(size=20) + random.normal(size=len(X))

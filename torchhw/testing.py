@@ -162,8 +162,11 @@ def check_optimizer(
         options = _unusual_options(checked, trusted) if situation.changes_options else {}
         expected = _run(trusted.with_options(options), situation._replace(resumes=False), steps)
         if expected.error or (situation.changes_options and not options):
-            why = describe(expected.error) if expected.error else "the two have no option to vary in common"
-            left_out[name] = f'{trusted.name} cannot run "{name}": {why}'
+            left_out[name] = (
+                f'{trusted.name} cannot run "{name}": {describe(expected.error)}'
+                if expected.error
+                else f'{trusted.name} shares no option but lr with {checked.name}, so "{name}" was left out.'
+            )
             continue
         found = _run(checked.with_options(options), situation, steps)
         if difference := _first_difference(found, expected, tolerance):

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -112,7 +113,8 @@ def sentences_of(path: Path) -> list[str]:
 
 def spoken(sentence: str) -> np.ndarray:
     command = ["espeak-ng", "-v", "en-us", "-s", "150", "--stdout", sentence.lower()]
-    rate, samples = wavfile.read(io.BytesIO(subprocess.check_output(command)))
+    with warnings.catch_warnings(action="ignore"):  # on a pipe, the header cannot give the true length
+        rate, samples = wavfile.read(io.BytesIO(subprocess.check_output(command)))
     return signal.resample_poly(samples / 2**15, 16_000, rate)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from torchhw import InputError, devices
-from torchhw.devices import Measurement, Target, compare_devices
+from torchhw.devices import Measurement, Placement, compare_devices
 from torchhw.progress import silent
 
 
@@ -51,11 +51,11 @@ def test_speed_and_difference_on_a_made_up_clock(monkeypatch):
 @pytest.mark.parametrize("name", devices._jobs())
 def test_each_job_stays_on_its_target_whatever_the_default_device(name):
     with torch.device("meta"):
-        result = devices._jobs()[name](Target("cpu"), 0)(silent)
+        result = devices._jobs()[name](Placement("cpu"), 0)(silent)
     assert result.is_cpu and result.isfinite().all()
 
 
 @pytest.mark.parametrize("name", devices._jobs())
 def test_each_job_passes_on_its_back_end(name):
     with pytest.raises(InputError, match="backend must be"):
-        devices._jobs()[name](Target("cpu", "no such back end"), 0)(silent)
+        devices._jobs()[name](Placement("cpu", "no such back end"), 0)(silent)

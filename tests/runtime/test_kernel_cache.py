@@ -1,5 +1,6 @@
 """The kernel cache, seen from new processes."""
 
+import ast
 import os
 import shutil
 import time
@@ -57,31 +58,52 @@ def test_an_unwritable_cache_only_costs_time(python, monkeypatch):
     assert python("-c", OWN_RULE, 2).stdout == "2.0\n"
 
 
-def test_an_edit_anywhere_in_the_package_invalidates_it(monkeypatch):
-    package = Path(torchhw.__file__).parent
-    assert package == kernel_cache._PACKAGE
-    monkeypatch.setattr(kernel_cache, "_PACKAGE", copy := shutil.copytree(package, Path("copy")))
-    monkeypatch.setattr(kernel_cache, "_source_digest", kernel_cache._source_digest.__wrapped__)
-    files = KernelFiles("name", ())
-    for source in {path.parent: path for path in copy.rglob("*.py")}.values():  # one in each folder
-        files.write("key", b"code")
-        assert files.read("key") == b"code"
-        source.write_bytes(source.read_bytes() + b"\n")
-        assert files.read("key") is None, source
+@pytest.mark.parametrize(
+    ("edited", "is_kept"),
+    [
+        ("lm/sparse/piece_kernel.py", False),
+        ("optim/rules.py", False),  # through another module, which imports it as `rules`
+        ("runtime/native_source.py", False),
+        ("__init__.py", False),
+        ("cli/regress.py", True),
+        ("tables/header.py", True),
+    ],
+)
+def test_an_edit_discards_only_the_kernels_that_could_depend_on_it(edited, is_kept, monkeypatch):
+    package = shutil.copytree(Path(torchhw.__file__).parent, Path("copy/torchhw"))
+    monkeypatch.setattr(kernel_cache, "_PACKAGE", package)
+    for name in ("_source_digest", "_source"):
+        monkeypatch.setattr(kernel_cache, name, getattr(kernel_cache, name).__wrapped__)
+    files = KernelFiles("torchhw.lm.sparse.piece_kernel", "take_steps", ())
+    files.write("key", b"code")
+    (package / edited).write_bytes((package / edited).read_bytes() + b"\n")
+    assert files.read("key") == (b"code" if is_kept else None)
+
+
+def test_it_sees_every_import_of_the_package():
+    for path in kernel_cache._PACKAGE.rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        plain = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        assert not any(name.startswith("torchhw") for name in plain), path
+        parents = {
+            "." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)
+        }
+        seen = {parent for parent, _ in kernel_cache._IMPORT.findall(path.read_text())}
+        assert {name for name in parents if name.startswith((".", "torchhw"))} <= seen, path
 
 
 def test_files_that_nothing_uses_are_cleared_away(monkeypatch):
     for name in ("unused", "used"):
-        KernelFiles(name, ()).write("key", b"code")
+        KernelFiles("module", name, ()).write("key", b"code")
     for path in stamps():
         os.utime(path, (0, time.time() - 31 * 24 * 3600))
-    KernelFiles("used", ()).read("key")
-    KernelFiles("new", ()).write("key", b"code")
-    assert [KernelFiles(name, ()).read("key") for name in ("unused", "used", "new")] == [
+    KernelFiles("module", "used", ()).read("key")
+    KernelFiles("module", "new", ()).write("key", b"code")
+    assert [KernelFiles("module", name, ()).read("key") for name in ("unused", "used", "new")] == [
         None,
         b"code",
         b"code",
     ]
     monkeypatch.setattr(kernel_cache, "_MOST_FILES", 2)
-    KernelFiles("newest", ()).write("key", b"code")
+    KernelFiles("module", "newest", ()).write("key", b"code")
     assert len(stamps()) == 2

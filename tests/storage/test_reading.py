@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchhw import InputError
@@ -43,12 +43,20 @@ def test_text_reads_back_wherever_its_blocks_end(lines, line_end, encoding, bloc
     assert text == "".join(line + "\n" for line in lines)
 
 
-@given(text=st.text("abc äöüßéñç°µ€£§×“”"))
-def test_western_text_is_right_or_refused(text):
-    try:
-        assert read(f"é {text}".encode("cp1252")) == f"é {text}\n"
-    except InputError as error:
-        assert "--encoding" in str(error)
+def test_western_text_is_right_or_refused_and_seldom_refused():
+    refused = []
+
+    @settings(max_examples=100)
+    @given(text=st.text("abc äöüßéñç°µ€£§×“”"))
+    def check(text):
+        try:
+            assert read(f"é {text}".encode("cp1252")) == f"é {text}\n"
+        except InputError as error:
+            assert "encoding=" in str(error)
+            refused.append(text)
+
+    check()
+    assert len(refused) <= 0
 
 
 def test_the_first_accent_may_come_late():
@@ -72,7 +80,7 @@ def test_damaged_utf8_is_refused_with_its_line(block_bytes):
     ],
 )
 def test_other_scripts_are_not_taken_for_western_text(text, encoding):
-    with pytest.raises(InputError, match=f"--encoding.*{encoding}"):
+    with pytest.raises(InputError, match=f"encoding=.*{encoding}"):
         read(text.encode(encoding))
     assert read(text.encode(encoding), encoding) == text
 

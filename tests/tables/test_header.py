@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from hypothesis import event, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchhw import InputError
@@ -226,25 +226,35 @@ def written_tables(draw):
     return one_of("\n", "\r\n").join(lines), wanted, rows
 
 
-@settings(max_examples=400)
-@given(written_tables())
-def test_any_ordinary_table_is_read_rightly_or_refused(written):
-    text, wanted, rows = written
+def test_any_ordinary_table_is_read_rightly_or_refused_and_seldom_refused():
+    were_read = []
+
+    @settings(max_examples=400)
+    @given(written_tables())
+    def check(written):
+        were_read.append(is_read_rightly(*written))
+
+    check()
+    assert sum(were_read) >= 0.85 * len(were_read)
+
+
+def is_read_rightly(text, wanted, rows):
+    """False if the table is refused. A wrong reading fails an assertion."""
     Path("t").write_bytes(text.encode())
     try:
         table = read_table("t", wanted)
         x, y = map(table.find, wanted)
         (batch,) = table.batches(numbers=[x, y], skip_totals=True)
     except InputError as error:
-        event(f"refused: {re.findall('[a-z_]+=', str(error))[:1]}")
         assert re.search(r"line \d+.*\w+=", str(error))
-        return
+        return False
     usable = batch.is_usable
     assert dict(zip(batch.lines[usable], batch.numbers[x][usable])) == rows
     assert list(batch.numbers[y][usable]) == [1 + 2 * each for each in rows.values()]
     filled = {number for number, line in enumerate(text.splitlines(), 1) if line.strip()}
     unexplained = filled - {*table.lines_above, *batch.lines, *batch.broken}
     assert len(unexplained) == table.has_header
+    return True
 
 
 @pytest.mark.parametrize("title", ["", "y\n", "y,\n", "Answers, by x\n\n"])

@@ -131,7 +131,7 @@ _DROPOUT_LAYERS = (
 _LAYERS_WITH_DROPOUT = (nn.MultiheadAttention, nn.RNNBase)
 
 
-class Target(NamedTuple):
+class Placement(NamedTuple):
     """Where a job runs."""
 
     device: str
@@ -144,7 +144,7 @@ class Target(NamedTuple):
 class _Trainer:
     """A fresh copy of the model on one target, with its optimizer and its own place in the random numbers."""
 
-    def __init__(self, task: Task, spec: OptimizerSpec, lr: float, target: Target) -> None:
+    def __init__(self, task: Task, spec: OptimizerSpec, lr: float, target: Placement) -> None:
         self.task, self.device = task, torch.device(target.device)
         self.model = task.new_copy(self.device)
         self.name = str(target)
@@ -165,7 +165,7 @@ class _Trainer:
 
 
 def compare_on(
-    targets: Sequence[Target],
+    targets: Sequence[Placement],
     task: Task,
     source: Iterable[Any],
     spec: OptimizerSpec,

@@ -77,10 +77,6 @@ class Batches:
 
 
 def _copied(batch: Any) -> Any:
-    if type(batch) in (tuple, list):
-        plain = {id(part) for part in batch if type(part) is Tensor and not part.requires_grad}
-        if len(plain) == len(batch):  # the usual batch; deepcopy would add a fifth to a tiny model's step
-            return type(batch)(map(Tensor.clone, batch))
     try:
         with _CloningTensors():
             return copy.deepcopy(batch)

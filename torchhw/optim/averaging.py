@@ -17,14 +17,14 @@ from torch import Tensor, nn
 
 from torchhw.optim.compiler.shared_options import AVERAGE, exact_weights
 from torchhw.optim.engine.fewer_bits import unpacked
-from torchhw.optim.engine.state import State, stored_state
+from torchhw.optim.engine.state import OptimizerState, stored_state
 from torchhw.optim.engine.tensors import gathered, is_sharded, local_part, scattered
 from torchhw.optim.stepping import Group, Stepper
 from torchhw.runtime.torch_private import fully_sharded_modules, is_flat_shard
 
 
 @torch.no_grad()
-def averages_of(stepper: Stepper, groups: list[Group], state: State) -> dict[Tensor, Tensor]:
+def averages_of(stepper: Stepper, groups: list[Group], state: OptimizerState) -> dict[Tensor, Tensor]:
     """The moving average of each parameter that has one, or else what its rule gives for evaluation."""
     recorder, averages = stepper.recorder, {}
     for group in groups:

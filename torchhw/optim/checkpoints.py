@@ -25,7 +25,7 @@ from torchhw.optim.compiler.shared_options import (
     SHARED_DEFAULTS,
 )
 from torchhw.optim.compiler.stand_ins import state_dtype
-from torchhw.optim.engine.state import State, as_scalar_state, convert_state, stored_state
+from torchhw.optim.engine.state import OptimizerState, as_scalar_state, convert_state, stored_state
 from torchhw.optim.engine.tensors import gathered
 from torchhw.optim.options import IMPLEMENTATIONS, TORCH_OPTIONS, foreign_options
 
@@ -184,14 +184,14 @@ def is_dummy_step(groups: list[dict[str, Any]]) -> bool:
     return all(x.layout == torch.strided and not x.is_meta and not gathered(x.any()) for x in gradients)
 
 
-def make_template(state: State) -> None:
+def make_template(state: OptimizerState) -> None:
     """Mark the averages as not yet begun."""
     for own in state.values():
         if AVERAGE in own:
             own[AVERAGE].fill_(torch.nan)
 
 
-def undo_template(state: State) -> None:
+def undo_template(state: OptimizerState) -> None:
     for own in state.values():
         _drop_placeholder(own)
 

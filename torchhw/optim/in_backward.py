@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torchhw.errors import FallbackWarning, InputError
 from torchhw.optim.compiler.recording import Recorder
 from torchhw.optim.engine.plan import sharing_memory
-from torchhw.optim.engine.state import State, conform
+from torchhw.optim.engine.state import OptimizerState, conform
 from torchhw.optim.engine.tensors import sharding_of
 from torchhw.optim.stepping import Group, Stepper
 from torchhw.optim.used_gradient import clear_used, is_used, mark_used
@@ -117,7 +117,7 @@ class BackwardPass:
     def __call__(self) -> None:
         self._backward()
 
-    def step(self, stepper: Stepper, groups: list[Group], state: State) -> None:
+    def step(self, stepper: Stepper, groups: list[Group], state: OptimizerState) -> None:
         """Run the pass with a hook on each parameter, and then step those that no hook has."""
         stepper.check(groups)
         block, overrides, stepped = self._block, stepper.overrides(groups, state), set[Tensor]()
@@ -189,7 +189,7 @@ def _why_no_memory_is_saved(graph: list[Any], params: list[Tensor]) -> str:
 
 @contextmanager
 def _states_made_early(
-    reached: set[Tensor], recorder: Recorder, groups: list[Group], state: State, stepped: set[Tensor]
+    reached: set[Tensor], recorder: Recorder, groups: list[Group], state: OptimizerState, stepped: set[Tensor]
 ) -> Iterator[None]:
     """Make the states before the first pass, and drop those of parameters that it does not step after all.
 

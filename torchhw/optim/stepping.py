@@ -19,7 +19,7 @@ from torchhw.optim.compiler.recording import Recorder
 from torchhw.optim.compiler.shared_options import AVERAGE, GRADIENT_NORM, SHARED_DEFAULTS, SharedOptions
 from torchhw.optim.compiler.stand_ins import state_dtype
 from torchhw.optim.engine.plan import Plan, Work
-from torchhw.optim.engine.state import State, follow_with_average
+from torchhw.optim.engine.state import OptimizerState, follow_with_average
 from torchhw.optim.engine.tensors import sharding_of
 from torchhw.optim.options import SCHEDULED, TORCH_OPTIONS, is_scheduled
 from torchhw.runtime.torch_private import is_flat_shard, with_function_overrides, without_function_overrides
@@ -68,8 +68,7 @@ class CheckedOptions:
             name, value = self._names[place], values[place]
             if self._form(name, value) != self._forms[place]:
                 return False
-            # A schedule changes the step size at every step, so that gets a quick check in place of the full
-            # one.
+            # A schedule changes the step size at every step, so that gets only a quick check.
             is_usual = name == "lr" and type(value) is float and 0 <= value < math.inf
             if not (is_usual or (name in SCHEDULED and is_scheduled(group))):
                 self._check(group)
@@ -77,7 +76,11 @@ class CheckedOptions:
         return True
 
     def _form(self, name: str, value: Any) -> tuple[Any, Any]:
-        return form_of(value), value if name == "state_bits" else name in self._switches and bool(value)
+        """All that the program depends on in an option's value. While this stays, the program does."""
+        if name == "state_bits":
+            return form_of(value), value
+        is_on = name in self._switches and bool(value)
+        return form_of(value), is_on
 
     def _remembered(self, name: str, value: Any) -> Any:
         """What `hold` compares the option with next time.
@@ -102,7 +105,7 @@ class Stepper:
         """The groups that keep an average of their weights."""
         return [] if self._rule_takes_ema else [group for group in groups if group.get("ema") is not None]
 
-    def overrides(self, groups: list[Group], state: State) -> dict[str, Any]:
+    def overrides(self, groups: list[Group], state: OptimizerState) -> dict[str, Any]:
         """The options that differ in the next step: the first with an average sets that to the weights."""
         averaging = self.averaging(groups)
         has_begun = not averaging or any(
@@ -121,7 +124,7 @@ class Stepper:
     def step(
         self,
         groups: list[Group],
-        state: State,
+        state: OptimizerState,
         part: Hashable = None,
         overrides: dict[str, Any] | None = None,
     ) -> None:
@@ -157,7 +160,7 @@ class Stepper:
                 unvisited = [x for x in group["params"] if x.grad is None or x.grad.layout != torch.strided]
                 follow_with_average(dict.fromkeys(unvisited), state, (group | overrides)["ema"])
 
-    def _prepare(self, key: Hashable, group: Group, state: State) -> tuple[Group, Plan, Work] | None:
+    def _prepare(self, key: Hashable, group: Group, state: OptimizerState) -> tuple[Group, Plan, Work] | None:
         params = group["params"]
         gradients = [gradient for param in params if (gradient := param.grad) is not None]
         if not gradients:

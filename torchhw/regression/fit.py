@@ -29,7 +29,7 @@ from torchhw.regression.inference import Uncertainty, likelihood_of, why_undefin
 from torchhw.regression.inputs import require_finite
 from torchhw.regression.losses import r_squared
 from torchhw.regression.newton import Minimum, minimise, why_separated
-from torchhw.regression.passes import Measurement, OwnRows, Spool, Totals
+from torchhw.regression.passes import Misfit, OwnRows, Spool, Totals
 from torchhw.regression.polynomials import distinct_names, number_of_terms
 from torchhw.regression.result import DegreeScore, Fitted, Results
 from torchhw.regression.settings import Settings
@@ -249,14 +249,14 @@ class _Fitter:
         rows, root_weight = self.own_rows.part(part), self.qr.factors[part].root_weight
         return rows.measure(basis, estimate.weights, self.settings.objective, root_weight).loss
 
-    def _measure(self, estimate: _Estimate) -> Measurement:
+    def _measure(self, estimate: _Estimate) -> Misfit:
         """Measure a fit on the training rows."""
         solution, objective = estimate.solution, self.settings.objective
         if estimate.descent or estimate.newton:
             return self.own_rows.measure(
                 solution.basis, estimate.weights, objective, solution.factor.root_weight
             )
-        return Measurement(solution.loss, solution.deviation, solution.factor.gradient(solution.weights))
+        return Misfit(solution.loss, solution.deviation, solution.factor.gradient(solution.weights))
 
     def _score(self, estimate: _Estimate, loss: float) -> DegreeScore:
         basis = estimate.solution.basis

@@ -16,7 +16,7 @@ from torchhw.regression.closed_form.qr import stacked
 from torchhw.regression.closed_form.solve import Solution
 from torchhw.regression.losses import Loss
 from torchhw.regression.newton import Minimum
-from torchhw.regression.passes import Measurement, OwnRows, Totals
+from torchhw.regression.passes import Misfit, OwnRows, Totals
 from torchhw.regression.polynomials import Term
 from torchhw.regression.settings import Settings
 
@@ -169,9 +169,7 @@ def why_undefined(
     return None if converged else f"{method} has not converged"
 
 
-def likelihood_of(
-    settings: Settings, solution: Solution, totals: Totals, measured: Measurement
-) -> dict[str, Any]:
+def likelihood_of(settings: Settings, solution: Solution, totals: Totals, measured: Misfit) -> dict[str, Any]:
     """The measures of a fit at its minimum, by their names in `Results`. They follow statsmodels."""
     if settings.ridge or not settings.can_be_exact or solution.minimum_norm is not None:
         return {}

@@ -32,13 +32,14 @@ _FLAT = 1e-12  # a gain or a rise below this share of the loss's scale is as goo
 # The method ends with a step this short, as a share of the weights' length.
 _SHORT_STEP = 1e-8
 _ROUNDED_STEP = 1e-5  # the same, if rounding errors keep the steps from getting shorter
+_GROWTH = 4
 _UNMOVED = 1e-4  # a row or a term that moves by less than this share of the largest move counts as fixed
 _LEAST_ROOT = 1e-100  # on the R factor's diagonal, it keeps the Hessian invertible where W has underflowed
 _SAMPLED_CELLS = 2**20
 _LEAST_STRIDE = 8  # a start from a sample is worth finding only if there are this many times its rows
 _LEAST_ROWS_FOR_A_TERM = 20  # in that sample
 
-State = Literal["converged", "separated", "stopped"]
+Ending = Literal["converged", "separated", "stopped"]
 
 
 class Minimum(NamedTuple):
@@ -48,7 +49,7 @@ class Minimum(NamedTuple):
     loss: float  # the mean loss, without the penalty
     root: np.ndarray  # times its transpose, it is the inverse of the Hessian of the summed loss
     steps: int
-    state: State
+    state: Ending
     last_step: np.ndarray  # on the basis
 
 
@@ -139,8 +140,11 @@ class _Newton:
         point = on_sample.at(np.zeros(self.solution.rank))
         return self.at(on_sample.descend(point)[0].position)
 
-    def descend(self, point: _Point) -> tuple[_Point, np.ndarray, int, State]:
-        """Take steps. Return the last point, the step from it, the number of steps, and how they ended."""
+    def descend(self, point: _Point) -> tuple[_Point, np.ndarray, int, Ending]:
+        """Take steps. Return the last point, the step from it, the number of steps, and how they ended.
+
+        Each pass tries a share of Newton's step, and keeps it unless the loss rises.
+        """
         steps, share, last_length = 1, 1.0, math.inf
         for _ in range(_MOST_PASSES):
             with np.errstate(all="ignore"):
@@ -160,9 +164,12 @@ class _Newton:
             trial = self.at(point.position + share * step)
             if trial.loss <= point.loss + _FLAT * (abs(point.loss) + self.scale):
                 point, steps, last_length = trial, steps + 1, length
-                share = min(1.0, 4 * share)  # after a shortened step, a whole one would likely fail again
-            else:  # a step may be too long by many powers of ten, which halving alone would be slow to undo
-                share = min(share / 2, 4 * size / length)
+                # After a shortened step a whole one would likely fail again, so the share grows back slowly.
+                share = min(1.0, _GROWTH * share)
+            else:
+                # A step may be too long by many powers of ten, which halving alone would be slow to undo. So
+                # the next try is also at most a few times as long as the weights themselves.
+                share = min(share / 2, _GROWTH * size / length)
         return point, np.zeros(len(step)), steps, "stopped"
 
     def run(self, start: _Point) -> Minimum:

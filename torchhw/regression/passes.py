@@ -55,7 +55,9 @@ def _weights_of(batch: Batch) -> np.ndarray:
     return np.ones(len(batch)) if batch.weights is None else batch.weights
 
 
-class Measurement(NamedTuple):
+class Misfit(NamedTuple):
+    """How far the predictions of some weights are from the targets."""
+
     loss: float
     deviation: float  # the root of the mean squared residual
     gradient: np.ndarray  # the gradient of the mean loss
@@ -118,7 +120,7 @@ class OwnRows:
                 part = slice(part.stop, part.stop + terms.shape[1])
                 yield terms, batch.targets[part], _weights_of(batch)[part]
 
-    def measure(self, basis: Basis, weights: np.ndarray, loss: Loss, root_weight: float) -> Measurement:
+    def measure(self, basis: Basis, weights: np.ndarray, loss: Loss, root_weight: float) -> Misfit:
         """Measure any loss. `root_weight` is the square root of these rows' total weight."""
         total, deviation, pearson, gradient = 0.0, 0.0, 0.0, np.zeros(len(weights))
         with np.errstate(all="ignore"):
@@ -134,7 +136,7 @@ class OwnRows:
             own = (total, deviation, gradient, pearson)
             totals, deviations, gradients, pearsons = zip(*gather(self.ranks, own))
             gradient = np.sum(gradients, axis=0)
-            return Measurement(float(sum(totals)), math.hypot(*deviations), gradient, float(sum(pearsons)))
+            return Misfit(float(sum(totals)), math.hypot(*deviations), gradient, float(sum(pearsons)))
 
     def weighted_qr(self, basis: Basis, weigh: Weigh) -> _Pair:
         """The R factor of the terms, each row multiplied by its factor from `weigh`, and `weigh`'s sums."""

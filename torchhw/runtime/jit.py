@@ -59,4 +59,4 @@ def _keyed(function: Function, key: str) -> Function:
 
 def _files(function: Callable[..., Any]) -> KernelFiles:
     tools = (numba.__version__, np.__version__, numba.config.BOUNDSCHECK)
-    return KernelFiles(f"{function.__module__}.{function.__qualname__}", tools)
+    return KernelFiles(function.__module__, function.__qualname__, tools)

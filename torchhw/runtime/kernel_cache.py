@@ -8,6 +8,7 @@ since damaged machine code would crash the process.
 
 import hashlib
 import os
+import re
 import sys
 import time
 from contextlib import suppress
@@ -20,6 +21,7 @@ from torchhw.errors import InputError
 from torchhw.storage.files import replacing
 
 _PACKAGE = Path(__file__).parents[1]
+_IMPORT = re.compile(r"^ *from (torchhw[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _DAY = 24 * 3600
 _KEPT_UNUSED = 30 * _DAY
@@ -27,10 +29,10 @@ _MOST_FILES = 1000  # about 40 MB; all of torchhw's own kernels are under a hund
 
 
 class KernelFiles:
-    """The cached machine code of the function with this name, as compiled by `tools`."""
+    """The cached machine code of the function with this module and name, as compiled by `tools`."""
 
-    def __init__(self, name: str, tools: object) -> None:
-        self.name, self.tools = name, tools
+    def __init__(self, module: str, name: str, tools: object) -> None:
+        self.module, self.name, self.tools = module, name, tools
 
     def read(self, key: str) -> bytes | None:
         path = self._path(key)
@@ -51,7 +53,8 @@ class KernelFiles:
             _clear_unused()
 
     def _path(self, key: str) -> Path:
-        digest = hashlib.sha256(repr((self.name, key, _source_digest(), sys.version, self.tools)).encode())
+        parts = self.module, self.name, key, _source_digest(self.module), sys.version, self.tools
+        digest = hashlib.sha256(repr(parts).encode())
         return _folder() / f"{digest.hexdigest()[:32]}.kernel"
 
 
@@ -61,9 +64,27 @@ def _folder() -> Path:
 
 
 @cache
-def _source_digest() -> str:
-    """A digest of the whole package: a kernel may call, or take a constant from, any part of it."""
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))).hexdigest()
+def _source_digest(module: str) -> str:
+    """A digest of all that a kernel could call or take a constant from, and of the code that compiles it.
+
+    That is its module and whatever that imports, directly or not. An edit elsewhere keeps the kernel,
+    but a new version number does not.
+    """
+    sources, waiting = {}, [module, "torchhw", "torchhw.runtime.native_source", "torchhw.runtime.jit"]
+    while waiting:
+        if (name := waiting.pop()) not in sources:
+            sources[name] = _source(name)
+            for parent, members in _IMPORT.findall(sources[name]):
+                waiting += [parent, *(f"{parent}.{member}" for member in re.findall(r"\w+", members))]
+    return hashlib.sha256("".join(sources.values()).encode()).hexdigest()
+
+
+@cache
+def _source(module: str) -> str:
+    """A module's text, which is empty if the name is not that of a module."""
+    path = _PACKAGE.parent.joinpath(*module.split("."))
+    files = path.with_suffix(".py"), path / "__init__.py"
+    return "".join(file.read_text("utf-8") for file in files if file.is_file())
 
 
 def _clear_unused() -> None:

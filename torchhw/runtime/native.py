@@ -96,7 +96,7 @@ def _entry(module: str, name: str, shapes: tuple[Shape, ...], takes_bytes: bool)
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         processor, features, opt=3, jit=True
     )
-    files = KernelFiles(f"{module}.{name}", (llvmlite.__version__, processor, features))
+    files = KernelFiles(module, name, (llvmlite.__version__, processor, features))
     key = repr((shapes, takes_bytes))
     code = files.read(key)
     if code is None:

@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from torchhw.errors import InputError, require_count
@@ -65,22 +64,6 @@ class Ranks(NamedTuple):
                     _exchange(dist.all_reduce, tensor)
                 else:
                     dist.all_reduce(tensor)
-
-    def interleave(self, head: "np.ndarray", parts: list["np.ndarray"]) -> "np.ndarray":
-        """Concatenate `head`, every rank's first part in rank order, their second parts, and so on."""
-        import numpy as np
-        import torch.distributed as dist
-
-        lengths = np.array(self.gather([len(part) for part in parts])).T
-        whole = np.empty(len(head) + lengths.sum(), head.dtype)
-        whole[: len(head)] = head
-        for number, place in enumerate(np.split(whole[len(head) :], lengths.cumsum()[:-1])):
-            part, sender = divmod(number, self.size)
-            if sender == self.rank:
-                place[:] = parts[part]
-            if len(place):
-                _exchange(partial(dist.broadcast, src=sender), place.view(np.uint8))
-        return whole
 
     def backward(self, local_loss: "torch.Tensor", parameters: Iterable["torch.Tensor"]) -> None:
         """`loss.backward()` for a loss that is the sum of every rank's `local_loss`.

@@ -57,10 +57,13 @@ def closing_total(batches: Iterable[TableBatch]) -> tuple[int, bool]:
     is_evident = (is_sum & (spans[..., -1] > 1)).any(axis=0) & ~is_level  # one row's equal proves nothing
     is_suspect = is_sum.any(axis=0) & ~is_level
 
+    # A last row called just "Total" may sum the unlabelled rows, or all the others. If all its numbers
+    # add up, it is skipped. If some number comes near a sum, the table is refused below.
     closing, adds_up = -1, False
     if lines[-1] == last_line and is_just_total[-1]:
-        spans = np.stack([unlabelled, everything - np.append(np.nan_to_num(values[-1]), 1)])
-        spans = spans[spans[:, -1] > 1]
+        all_others = everything - np.append(np.nan_to_num(values[-1]), 1)
+        spans = np.stack([unlabelled, all_others])
+        spans = spans[spans[:, -1] > 1]  # those of more than one row
         adds_up = bool(_add_up(values[-1], spans, _TOLERANCE)[1].any())
         closing = int(last_line) if adds_up or not is_level[-1] else -1
         is_near = is_usable[-1] and not is_level[-1] and _add_up(values[-1], spans, _ROUGH_TOLERANCE)[0].any()

@@ -99,20 +99,25 @@ def add_part(
     is_mixed: int,
     events: np.ndarray,
 ) -> int:
-    """Add one model's terms to the queued events' probabilities.
+    """Add one model's terms to the queued events' probabilities, which are kept as logarithms.
 
-    `events` has the address of the queue, and its length is the number of events. Unless the model
-    `is_mixed` with others, its ids are the queue's, and its factors are 1.
+    A model that `is_mixed` with others has ids of its own, and `own_ids` translates the queue's. Its
+    probability of each token is multiplied by a factor, which includes its weight in the mixture. The last
+    factor is for unknown words. Any other model takes the queue's ids as they are.
+
+    The last argument of a bound kernel must be a vector. So `events` starts at the queue's address, and its
+    length is the number of events. Indices are made unsigned, so that numba does not test their sign.
     """
     queue, count = _queue_at(np.int64(events.ctypes.data)), len(events)
     room, ids = stack_words(_ROOM), vector_at(stack_words(_IDS), _IDS, np.int32)
     scores = vector_at(stack_words(CHUNK), CHUNK, np.float64)
-    for place in range(np.uint64(MAX_CONTEXT + count if is_mixed else 0)):
-        ids[place] = own_ids[np.uint32(queue.ids[place])]
+    if is_mixed:
+        for place in range(np.uint64(MAX_CONTEXT + count)):
+            ids[place] = own_ids[np.uint32(queue.ids[place])]
     score_chunk(sparse, ids if is_mixed else queue.ids, MAX_CONTEXT, count, room, scores)
     for event in range(np.uint64(count)):
         score, length, so_far = scores[event], queue.lengths[event], queue.scores[event]
-        if length:
+        if length:  # of an unknown word
             word = vector_at(queue.spellings[event], length, np.uint8)
             score += log_factors[-1] + _spelling(speller, word, 0, length, room, ids)
         elif is_mixed:

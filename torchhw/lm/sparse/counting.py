@@ -20,7 +20,7 @@ _sort_events = Native("torchhw.lm.sparse.search", "sort_events")
 NO_ENTRIES = MAX_INDEX  # as the least count that an entry needs
 
 
-class Level(NamedTuple):
+class TreeLevel(NamedTuple):
     """The nodes of one level, and their entries. A parent's number counts from the start of its own level."""
 
     tokens: np.ndarray  # by node, as are the next three
@@ -52,7 +52,7 @@ class Text:
     def events(self, tokens: slice) -> np.ndarray:
         return self._events[self._starts[tokens.start] : self._starts[tokens.stop]]
 
-    def count(self, tokens: slice, least: Sequence[int], keeps_pairs: bool = False) -> list[Level]:
+    def count(self, tokens: slice, least: Sequence[int], keeps_pairs: bool = False) -> list[TreeLevel]:
         """The levels of these tokens' subtrees. From lag 1, the second level adds the last token."""
         events = self.events(tokens)
         history = history_of(self.ids, events, max(len(least), 1 + self.lag))
@@ -79,7 +79,7 @@ def least_counts(blocks: tuple[Block, ...], prune: Sequence[int]) -> list[int]:
     ]
 
 
-def count_tree(text: Text, tokens: slice, blocks: tuple[Block, ...], prune: Sequence[int]) -> list[Level]:
+def count_tree(text: Text, tokens: slice, blocks: tuple[Block, ...], prune: Sequence[int]) -> list[TreeLevel]:
     # With block B, each pair has a normaliser of its own, and so needs a node even if it has no entries.
     return text.count(tokens, least_counts(blocks, prune), keeps_pairs=BEFORE_LAST in blocks)
 
@@ -91,7 +91,7 @@ def levels_of(
     size: int,
     least: Sequence[int],
     keeps_pairs: bool = False,
-) -> Iterator[Level]:
+) -> Iterator[TreeLevel]:
     """Count some events, given their outcomes and a row of tokens for each level.
 
     The first level has a node for each of `tokens`, seen or not. Later nodes exist only if they have entries.
@@ -135,7 +135,7 @@ def levels_of(
             events, nodes, outcomes, entries = (
                 x.take(goes_on) for x in (events, numbers.take(nodes), outcomes, entries)
             )
-        yield Level(
+        yield TreeLevel(
             *(
                 x if x.dtype == kind else x.astype(np.int32, copy=False)
                 for x in (*by_node, entry_nodes, *by_entry)
@@ -174,7 +174,7 @@ def _lengths(starts: np.ndarray, stop: int) -> np.ndarray:
     return lengths
 
 
-def varieties(level: Level, below: Level | None) -> np.ndarray:
+def varieties(level: TreeLevel, below: TreeLevel | None) -> np.ndarray:
     """How many different tokens come before each entry: Kneser-Ney's continuation count.
 
     Where the longer context has no entry, as after pruning or in the last level, each occurrence adds 1.
@@ -186,5 +186,5 @@ def varieties(level: Level, below: Level | None) -> np.ndarray:
     )
 
 
-def entries_per_node(level: Level) -> np.ndarray:
+def entries_per_node(level: TreeLevel) -> np.ndarray:
     return np.bincount(level.nodes, minlength=len(level.tokens)).astype(Index)

@@ -17,7 +17,7 @@ from typing import IO
 import numpy as np
 
 from torchhw.errors import InputError
-from torchhw.lm.sparse.counting import Level, entries_per_node
+from torchhw.lm.sparse.counting import TreeLevel, entries_per_node
 from torchhw.lm.sparse.trie import Trie
 from torchhw.lm.sparse.weights import SparseWeights
 from torchhw.runtime.native import MAX_INDEX, Index
@@ -28,7 +28,7 @@ from torchhw.storage.model_file import Streamed
 Parts = dict[str, list[np.ndarray]]
 
 
-def tree_parts(levels: Sequence[Level]) -> Parts:
+def tree_parts(levels: Sequence[TreeLevel]) -> Parts:
     children = [
         np.bincount(below.node_parents, minlength=len(level.tokens)) for level, below in pairwise(levels)
     ]

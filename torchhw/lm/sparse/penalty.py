@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchhw.lm.features import BEFORE_LAST, Block, context_of
-from torchhw.lm.sparse.counting import Level, varieties
+from torchhw.lm.sparse.counting import TreeLevel, varieties
 from torchhw.lm.sparse.shared import Statistics
 
 SMOOTHING = 0.55  # s
@@ -133,7 +133,7 @@ def roles_of(length: int, blocks: tuple[Block, ...]) -> list[str]:
     return ["several tokens", *["two tokens"] * (length == 2), *["the longest block"] * (length == longest)]
 
 
-def laws_inputs(levels: Sequence[Level], statistics: Statistics) -> Iterator[Law]:
+def laws_inputs(levels: Sequence[TreeLevel], statistics: Statistics) -> Iterator[Law]:
     """For each level, the logarithm of each number that a law reads. Most are arrays by entry."""
     shorter = None
     for depth, (level, below) in enumerate(zip(levels, [*levels[1:], None])):
@@ -166,7 +166,7 @@ def _log(counts: np.ndarray) -> np.ndarray:
 
 
 def penalties(
-    levels: Sequence[Level], statistics: Statistics, roles: Sequence[list[str]], penalty: float
+    levels: Sequence[TreeLevel], statistics: Statistics, roles: Sequence[list[str]], penalty: float
 ) -> np.ndarray:
     """A row of λ and a row of κ for a piece's entries, from each level's roles, and times `penalty`."""
     result, start = np.zeros((2, 1 + sum(len(level.counts) for level in levels)), np.float32), 1

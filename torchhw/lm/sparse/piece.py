@@ -37,7 +37,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchhw.lm.rows import Overlap, Rows, overlap
-from torchhw.lm.sparse.counting import Level, Text, entries_per_node, history_of
+from torchhw.lm.sparse.counting import Text, TreeLevel, entries_per_node, history_of
 from torchhw.lm.sparse.trie import FIRST_SKIP_NODE, LAST_LEVEL, PAIR_LEVEL, row_starts
 from torchhw.runtime.native import Index
 
@@ -61,7 +61,7 @@ class Piece(NamedTuple):
     terms: Overlap  # for each of those pairs: the last node's entries on the left, and B's on the right
 
 
-def piece_of(levels: Sequence[Level], shared: Rows) -> Piece:
+def piece_of(levels: Sequence[TreeLevel], shared: Rows) -> Piece:
     node_edges = [*accumulate((len(level.tokens) for level in levels), initial=1)]
     entry_edges = [*accumulate((len(level.outcomes) for level in levels), initial=1)]
     node_parents, nodes, parents = (
@@ -106,14 +106,14 @@ def _joined(by_level: Iterable[np.ndarray], dtype: type | np.dtype) -> np.ndarra
     return np.concatenate([[0], *by_level], dtype=dtype, casting="unsafe")
 
 
-def _rows_of(levels: Sequence[Level], shared: Rows) -> Rows:
+def _rows_of(levels: Sequence[TreeLevel], shared: Rows) -> Rows:
     """Row r holds the outcomes of the piece's node r + 1, at the positions of its entries."""
     starts = row_starts(1, [entries_per_node(level) for level in levels])
     outcomes = _joined((level.outcomes for level in levels), shared.values.dtype)
     return Rows.of(starts, outcomes, int(shared.starts[FIRST_SKIP_NODE]))
 
 
-def on_other_text(piece: Piece, levels: Sequence[Level], shared: Rows, text: Text) -> Piece:
+def on_other_text(piece: Piece, levels: Sequence[TreeLevel], shared: Rows, text: Text) -> Piece:
     """The piece with the counts of another text. It gains a last level, for the pairs that only that has."""
     tokens = slice(int(levels[LAST_LEVEL].tokens[0]), int(levels[LAST_LEVEL].tokens[-1]) + 1)
     events = text.events(tokens)

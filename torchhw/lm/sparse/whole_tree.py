@@ -7,7 +7,7 @@ import numpy as np
 
 from torchhw.lm.features import BEFORE_LAST, Block, context_of
 from torchhw.lm.rows import Rows
-from torchhw.lm.sparse.counting import Level, Text, count_tree
+from torchhw.lm.sparse.counting import Text, TreeLevel, count_tree
 from torchhw.lm.sparse.joining import FinishedPieces, tree_parts
 from torchhw.lm.sparse.shared import Pairs, shared_rows, skips_of
 from torchhw.lm.sparse.trie import Trie
@@ -17,7 +17,7 @@ class WholeTree(NamedTuple):
     trie: Trie
     shared: Rows
     shared_counts: np.ndarray
-    levels: list[Level]
+    levels: list[TreeLevel]
 
     @classmethod
     def counted(
@@ -49,7 +49,7 @@ class WholeTree(NamedTuple):
             )
             unknown = np.zeros_like(node_parents)
             by_entry = entry_nodes, trie.outcomes[entries], parents, np.zeros_like(parents)
-            levels.append(Level(trie.tokens[nodes], node_parents, unknown, unknown, *by_entry))
+            levels.append(TreeLevel(trie.tokens[nodes], node_parents, unknown, unknown, *by_entry))
             nodes_above, entries_above = nodes.start, entries.start
         outcomes = trie.outcomes[trie.shared_entries]
         shared = Rows.of(trie.entry_starts[: trie.skip_nodes.stop + 1], outcomes, trie.vocab_size)

@@ -38,8 +38,8 @@ class Node:
     level: Level
     operands: tuple["Node", ...] = ()
     name: str = ""  # an input's key in the optimizer's state or in its group
-    # A place in a tuple, in a call's results or in a rule's states. For a reduction, it is the dimension.
-    index: int | None = None
+    index: int | None = None  # a place in a tuple, in a call's results or in a rule's states
+    dim: int | None = None  # along which a reduction goes, or None for all
     value: float = 0.0  # of a constant; the start of a scalar state
     axes: int = 0  # for a reduced value, ROWS, COLUMNS or 0 if it is one number
     function: Any = None  # of a call or a matrix function
@@ -118,7 +118,7 @@ def reduction(op: str, operand: Node, dim: int | None) -> Node:
     """One of `REDUCTIONS` over all elements, or along the dimension -1 or -2, which it keeps."""
     axes = ROWS | COLUMNS if operand.level == Level.ELEMENT else operand.axes
     remaining = {None: 0, -1: ROWS, -2: COLUMNS}[dim]
-    return _node(op, Level.REDUCED, (operand,), index=dim, axes=axes & remaining)
+    return _node(op, Level.REDUCED, (operand,), dim=dim, axes=axes & remaining)
 
 
 K = operation("add", STEPS_TAKEN, ONE)
@@ -197,7 +197,7 @@ class Program:
     @cached_property
     def has_rows(self) -> bool:
         """Whether it tells rows and columns apart, instead of reducing only whole tensors."""
-        return any(node.axes or (node.op in REDUCTIONS and node.index) for node in self.nodes)
+        return any(node.axes or node.dim for node in self.nodes)
 
     @cached_property
     def states(self) -> tuple[Node, ...]:
@@ -272,7 +272,7 @@ class Program:
             elif node.op in ("call", "result"):
                 built[node] = replace(node, operands=tuple(operands))
             elif node.op in REDUCTIONS:
-                built[node] = reduction(node.op, operands[0], node.index)
+                built[node] = reduction(node.op, operands[0], node.dim)
             else:
                 built[node] = operation(node.op, *operands) if operands else node
         return self.rewritten(built.__getitem__)

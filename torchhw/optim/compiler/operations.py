@@ -116,7 +116,7 @@ def evaluate(op: str, operands: list[Any]) -> Any:
 def reduced(node: Node, value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
-    return getattr(value, node.op)() if node.index is None else getattr(value, node.op)(node.index, True)
+    return getattr(value, node.op)() if node.dim is None else getattr(value, node.op)(node.dim, True)
 
 
 def replay(

@@ -98,7 +98,7 @@ class _Job:
             for x in each.inputs
         }
         self.outputs = {
-            x: array(grid.chunks, grid.columns, dtype) if x.index == -2 else array(grid.rows, 1)
+            x: array(grid.chunks, grid.columns, dtype) if x.dim == -2 else array(grid.rows, 1)
             for x in each.reductions
         }
         arrays = (records, *self.inputs.values(), *self.outputs.values())
@@ -113,7 +113,7 @@ class _Job:
         for node, array in self.inputs.items():
             array[...] = values[node]
         for node, output in self.outputs.items():
-            if node.index == -2:
+            if node.dim == -2:
                 output.fill(_STARTS[node.op])
         run_over_range(self.each.kernel, *self.range)
         for node, output in self.outputs.items():
@@ -169,9 +169,9 @@ def _compute(node: Node, values: dict[Node, Any]) -> Any:
 
 def _reduce(node: Node, parts: np.ndarray, shape: tuple[int, ...]) -> Any:
     """Finish a reduction of tensors stacked in this shape, from their elements or from partial results."""
-    axes = node.index or tuple(range(1, parts.ndim))
+    axes = node.dim or tuple(range(1, parts.ndim))
     total = _UFUNCS[node.op].reduce(parts, axes, keepdims=True, initial=_STARTS[node.op])
-    return total / (shape[node.index] if node.index else math.prod(shape[1:])) if node.op == "mean" else total
+    return total / (shape[node.dim] if node.dim else math.prod(shape[1:])) if node.op == "mean" else total
 
 
 @cache
@@ -228,7 +228,7 @@ def _source(
     inside += element_lines(program, precision, elements)
     for node in reductions:
         name, combine, value = names[node], _COMBINE[node.op], names[node.operands[0]]
-        if node.index == -2:  # each column's partial result stays in memory
+        if node.dim == -2:  # each column's partial result stays in memory
             place = f"{name}_at, chunk * columns + column"
             inside.append(f"store_{working}({place}, {combine}(load_{working}({place}), {value}))")
         else:  # and a row's in a variable, until the row is done

@@ -156,7 +156,7 @@ def _cut_all(values: Values, rows: slice, param: Tensor) -> Values:
 
 def _joined(node: Node, partial_results: list[Tensor], shares: list[float]) -> Any:
     """A reduction, from its result for each part and that part's share of the rows."""
-    if node.index not in (None, -partial_results[0].dim()):  # each row has a result of its own
+    if node.dim not in (None, -partial_results[0].dim()):  # each row has a result of its own
         return torch.cat(partial_results)
     if node.op == "mean":
         return sum(result * share for result, share in zip(partial_results, shares))

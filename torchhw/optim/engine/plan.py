@@ -21,7 +21,7 @@ from torchhw.optim.compiler.recording import Recorder
 from torchhw.optim.compiler.shared_options import SharedOptions, with_shared_options
 from torchhw.optim.engine.buckets import Bucket, EagerBucket, MatrixBucket, StagedBucket
 from torchhw.optim.engine.sparse import SparseBlocksBucket, SparseBucket, sparse_bucket
-from torchhw.optim.engine.state import State, conform
+from torchhw.optim.engine.state import OptimizerState, conform
 from torchhw.optim.engine.tensors import is_plain, is_sharded, needs_staging, sharding_of
 from torchhw.runtime.torch_private import layout_check
 
@@ -60,7 +60,7 @@ class Plan:
         self,
         group: Mapping[str, Any],
         params: list[Tensor],
-        state: State,
+        state: OptimizerState,
         options: Options,
         backend: str,
         last: "Plan | None",
@@ -86,7 +86,7 @@ class Plan:
         self._sort(group, state, backend)
 
     def work(
-        self, group: Mapping[str, Any], params: list[Tensor], gradients: list[Tensor], state: State
+        self, group: Mapping[str, Any], params: list[Tensor], gradients: list[Tensor], state: OptimizerState
     ) -> Work:
         """This step's work, or none if the plan no longer holds."""
         if len(params) != len(self.params):
@@ -117,7 +117,7 @@ class Plan:
         self._addresses = addresses
         return _turns(self._in_memory) != self._turns
 
-    def _sort(self, group: Mapping[str, Any], state: State, backend: str) -> None:
+    def _sort(self, group: Mapping[str, Any], state: OptimizerState, backend: str) -> None:
         places_by_kind: dict[tuple[int, _Kind], list[int]] = defaultdict(list)
         # A parameter that is listed twice still takes one step.
         for param, place in {param: place for place, param in enumerate(self.params)}.items():
@@ -134,7 +134,9 @@ class Plan:
                 bucket = self._bucket(kind, group, tensors, len(params), backend)
                 self.buckets.append((bucket, None if len(places) == len(self.params) else places))
 
-    def _kind(self, group: Mapping[str, Any], param: Tensor, gradient: Tensor, state: State) -> _Kind:
+    def _kind(
+        self, group: Mapping[str, Any], param: Tensor, gradient: Tensor, state: OptimizerState
+    ) -> _Kind:
         """Decide what kind of bucket a parameter needs, and give it any states that it lacks."""
         rule, shared, recorder = (
             self.options.rule_for(group, param),
@@ -186,7 +188,7 @@ def _same(these: list[Tensor], those: list[Tensor]) -> bool:
     return len(these) == len(those) and all(map(is_, these, those))
 
 
-def _flat(program: Program, params: list[Tensor], gradients: list[Any], state: State) -> list[Any]:
+def _flat(program: Program, params: list[Tensor], gradients: list[Any], state: OptimizerState) -> list[Any]:
     tensors = params + gradients
     if program.state_keys:
         states = list(map(state.__getitem__, params))

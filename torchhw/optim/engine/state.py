@@ -23,7 +23,7 @@ from torchhw.optim.engine.tensors import (
     sharding_of,
 )
 
-State = MutableMapping[Tensor, dict[str, Any]]
+OptimizerState = MutableMapping[Tensor, dict[str, Any]]
 Starts = Callable[[Tensor, Callable[[], Tensor]], Mapping[str, Tensor]]  # see `Recorder.starts_by_key`
 _LARGE = 32_768  # the number of elements from which torch uses threads
 
@@ -115,7 +115,7 @@ def convert_state(state: dict[str, Any], node: Node, param: Tensor, program: Pro
 
 
 @torch.no_grad()
-def follow_with_average(params: Iterable[Tensor], state: State, decay: float) -> None:
+def follow_with_average(params: Iterable[Tensor], state: OptimizerState, decay: float) -> None:
     """Update the averages that no kernel has: those of parameters whose gradient is sparse or missing."""
     for param in params:
         own = state.get(param, {})
