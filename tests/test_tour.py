@@ -34,6 +34,6 @@ def test_it_runs_and_shows_its_results():
     for name in PICTURES:
         picture = Image.open(BytesIO(base64.b64decode(shown[name]["image/png"])))
         assert len(picture.getcolors(2**24)) > 100, name
-    assert shown["trace"]["text/html"].count("diverged") == 2
+    assert shown["trace"]["text/html"].count("diverges") == 2
     assert shown["page"]["text/html"].startswith("<iframe")
     assert list(Path("runs/tour").glob("events*"))

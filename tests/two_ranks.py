@@ -220,7 +220,7 @@ def check_models():
 
 if sys.argv[1:]:
     if os.environ["RANK"] == "1":
-        Problem.train_piece = lambda *_, **__: os._exit(9)
+        Problem.__init__ = lambda *_, **__: os._exit(9)
     main()
 else:
     dist.init_process_group("gloo")

@@ -12,8 +12,9 @@ from torchhw.landscape import sweep, trace
 def test_a_trace_is_a_row_for_each_run():
     traced = trace("x^2", lr=[0.25, 2], steps=3, optimizers="gd")  # x is multiplied by 0.5, or by -3
     _, _, calm, wild = repr(traced).splitlines()
-    assert calm.split() == ["GD", "lr", "0.25", "(0.125)", "0.01562"]
-    assert wild.split() == ["GD", "lr", "2", "(-27)", "729", "diverged"]
+    assert calm.split()[:5] == ["GD", "lr", "0.25", "(0.125)", "0.01562"]
+    assert calm.endswith("f × 0.25 in the last step")
+    assert wild.split() == ["GD", "lr", "2", "(-27)", "729", "diverges"]
     assert traced._repr_html_().count("<tr>") == 3
 
 

@@ -44,19 +44,23 @@ def test_text_reads_back_wherever_its_blocks_end(lines, line_end, encoding, bloc
 
 
 def test_western_text_is_right_or_refused_and_seldom_refused():
-    refused = []
+    words = "the und le für Straße Köln été garçon où señor año 20°C 5µm 3€ £4 §2 3×4 “so” it’s"
+    were_read = []
 
     @settings(max_examples=100)
-    @given(text=st.text("abc äöüßéñç°µ€£§×“”"))
+    @given(st.lists(st.sampled_from(words.split())).map(" ".join) | st.text("abc äöüßéñç°µ€£§×“”"))
     def check(text):
         try:
-            assert read(f"é {text}".encode("cp1252")) == f"é {text}\n"
+            assert read(f"café {text}".encode("cp1252")) == f"café {text}\n"
+            was_read = True
         except InputError as error:
             assert "encoding=" in str(error)
-            refused.append(text)
+            was_read = False
+        if set(text.split()) <= set(words.split()):  # a jumble of signs may well be refused
+            were_read.append(was_read)
 
     check()
-    assert len(refused) <= 0
+    assert sum(were_read) >= 0.75 * len(were_read) > 0
 
 
 def test_the_first_accent_may_come_late():

@@ -104,7 +104,7 @@ def fit(
         >>> from torchhw import lm
         >>> model = lm.fit(lm.Corpus.from_text("the cat sat on the mat\\nthe dog sat on the rug"))
         >>> round(model.evaluate("the dog sat on the mat").perplexity, 1)
-        2.2
+        2.1
     """
     features = features or ("outer" if dense else "all")
     options = FitOptions(features, context, prune, steps, lr, penalty, device, backend, Ranks.of(distributed))

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchhw import InputError, lm
+from torchhw import lm
+from torchhw.errors import InputError
 from torchhw.lm.arpa import END, NEVER, START, holds_arpa
 from torchhw.lm.scoring.mixture import Mixture
 from torchhw.lm.scoring.score import Recent, first_state, score_token, state_after
@@ -55,7 +56,7 @@ class FullScoreReturn(NamedTuple):
         oov: Whether it is outside the vocabulary.
 
     Example:
-        >>> from torchhw import InputError, lm
+        >>> from torchhw import lm
         >>> next(lm.kenlm.Model(lm.fit(lm.Corpus.from_text("a b"))).full_scores("z")).oov
         True
     """
@@ -75,7 +76,7 @@ class Model:
         order: How many tokens its longest n-grams have.
 
     Example:
-        >>> from torchhw import InputError, lm
+        >>> from torchhw import lm
         >>> from torchhw.lm import kenlm
         >>> lm.fit(lm.Corpus.from_text("the cat sat\\nthe dog ran")).save("model.safetensors")
         >>> model = kenlm.Model("model.safetensors")

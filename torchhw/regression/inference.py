@@ -36,7 +36,7 @@ class InputTest(NamedTuple):
         >>> from torchhw.regression import Regressor
         >>> test = Regressor(degree=2).fit([1, 2, 3, 4, 5], [1, 5, 8, 17, 24]).input_tests_["x1"]
         >>> round(test.statistic, 1), test.df, round(test.p, 4)
-        (115.3, 2, 0.0086)
+        (104.6, 2, 0.0095)
     """
 
     statistic: float

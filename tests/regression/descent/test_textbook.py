@@ -206,7 +206,7 @@ def test_features_that_hold_the_constant_need_intercept_false(descend, backend):
 def test_without_an_intercept_the_best_line_passes_through_the_origin():
     fit = bgd([1, 2], [3, 4], 0.1, 100, intercept=False)
     assert (*fit.weights, fit.best_loss) == pytest.approx((11 / 5, (0.8**2 + 0.4**2) / 2))
-    assert repr(fit).splitlines()[2].split() == ["x1", "2.2"]
+    assert repr(fit).splitlines()[2].split() == ["X[:,", "0]", "2.2"]
 
 
 BACKENDS = pytest.mark.parametrize("backend", ["auto", "tensor"])
