@@ -17,12 +17,13 @@ extensions = [
 root_doc = "README"
 include_patterns = ["README.md", "CHANGELOG.md", "docs/**"]
 exclude_patterns = ["docs/site", "docs/runs", "**/.ipynb_checkpoints"]
-templates_path = ["."]
+templates_path = [str(Path(__file__).parent)]
 
 html_theme = "furo"
 html_title = f"torchhw {release}"
 html_show_copyright = False
 html_copy_source = False
+html_static_path = html_css_files = ["site.css"]
 
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
@@ -32,12 +33,13 @@ nb_execution_timeout = 300
 nb_execution_raise_on_error = True
 nb_output_stderr = "remove"
 
-default_role = "code"
+default_role = "py:obj"  # a name in backquotes links to its page, if it has one
 autodoc_typehints = "none"  # the docstrings say in words what each argument takes
 autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
 autosummary_ignore_module_all = False
 napoleon_use_ivar = True
+strip_signature_backslash = True  # keeps the underscore of `coef_`
 # Some file systems ignore letter case, and would give these the pages of AdaGrad and RMSProp, and so on.
 autosummary_filename_map = {
     name: f"{name}-2" for name in ("torchhw.optim.Adagrad", "torchhw.optim.RMSprop")

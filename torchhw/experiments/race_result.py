@@ -115,7 +115,7 @@ class Race(ShownAsTable):
 
     @property
     def within_noise(self) -> list[RaceRun]:
-        """The other runs that, with some seed, came within two of the winner's `spread`s of its score."""
+        """The other runs that, with some seed, came within twice the winner's `spread` of its score."""
         best = self.best
         limit = best.score + _NOISE_DEVIATIONS * best.spread
         others = (run for run in sorted(self.runs, key=_rank) if run is not best and not run.diverged)

@@ -30,4 +30,4 @@ def on_first_use(package: str) -> tuple[Callable[[str], Any], Callable[[], list[
             return import_module(f"{package}.{name}")
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
-    return find, lambda: list(homes), list(homes)
+    return find, lambda: [*homes, "__all__"], list(homes)  # Sphinx looks for `__all__` in `dir`
