@@ -1,3 +1,4 @@
+import gc
 import json
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from torchhw.cli import app
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("quick")
+gc.set_threshold(50_000)  # compiling makes millions of small objects
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -22,6 +24,13 @@ def pytest_collection_modifyitems(items):
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else []
         if "cuda" in item.fixturenames or any(isinstance(x, str) and x == "cuda" for x in parameters):
             item.add_marker("cuda")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """The garbage collector need not walk again through the tests, modules and kernels that stay."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

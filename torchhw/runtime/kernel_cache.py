@@ -25,7 +25,7 @@ _IMPORT = re.compile(r"^ *from (torchhw[\w.]*) import (\([^)]*\)|.*)", re.MULTIL
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _DAY = 24 * 3600
 _KEPT_UNUSED = 30 * _DAY
-_MOST_FILES = 1000  # about 40 MB; all of torchhw's own kernels are under a hundred
+_MOST_FILES = 3000  # about 100 MB, which holds every rule in every dtype with the usual options
 
 
 class KernelFiles:
@@ -89,8 +89,9 @@ def _source(module: str) -> str:
 
 def _clear_unused() -> None:
     """Every upgrade and every edited rule leaves files that nothing will ask for again."""
-    last_uses = {path: path.stat().st_mtime for path in _folder().glob("*.kernel")}
+    with os.scandir(_folder()) as files:
+        last_uses = {file.path: file.stat().st_mtime for file in files if file.name.endswith(".kernel")}
     newest_first = sorted(last_uses, key=last_uses.__getitem__, reverse=True)
     for place, path in enumerate(newest_first):
         if place >= _MOST_FILES or last_uses[path] < time.time() - _KEPT_UNUSED:
-            path.unlink(missing_ok=True)
+            Path(path).unlink(missing_ok=True)

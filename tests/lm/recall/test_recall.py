@@ -65,7 +65,8 @@ def by_definition(model, earlier):
         )
         logit += by_match[rarity(word), match] + by_last[rarity(window[-1]), match]
         masses[word] = plain.get(word, plain["<unk>"]) * math.exp(logit)
-    return {word: mass / sum(masses.values()) for word, mass in masses.items()}
+    total = sum(masses.values())
+    return {word: mass / total for word, mass in masses.items()}
 
 
 @given(documents)
