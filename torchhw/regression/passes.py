@@ -82,12 +82,13 @@ class Totals(NamedTuple):
         exposures = 1.0 if rows.exposures is None else rows.exposures
         weights, least_loss, constant = _weights_of(rows) / exposures, 0.0, 0.0
         if loss.is_likelihood:
-            least_loss = loss.least_values(rows.targets) @ _weights_of(rows)
+            # A dot product would wake BLAS's threads, which then spin on the cores that the fit needs.
+            least_loss = np.sum(loss.least_values(rows.targets) * _weights_of(rows))
         if loss.is_likelihood and not loss.logistic:
             from scipy.special import gammaln
 
             counts = rows.targets * exposures
-            constant = (counts * np.log(exposures) - gammaln(counts + 1)) @ weights
+            constant = np.sum((counts * np.log(exposures) - gammaln(counts + 1)) * weights)
         weighted, exposed = float(np.sum(weights != 1)), 0 if rows.exposures is None else len(rows)
         log_weights = np.log(weights).sum() if weighted else 0
         return cls(weights.sum(), log_weights, weighted, exposed, least_loss, constant)
