@@ -24,6 +24,7 @@ _FEW_ROWS = 200  # a fit of fewer rows than this gets larger markers
 _LINE_POINTS = 200
 _MOST_CURVES = 8  # more levels than this cannot be told apart by colour
 _MOST_TICKS = 20
+_PLAIN_POWERS = (-3, 6)  # of ten. Beyond them, as for small rates, the ticks' labels would touch
 _MOST_BANDS, _ROWS_IN_A_BAND = 8, 20  # for the spread of the residuals
 _JITTER = 0.25  # how far a level's points are spread to either side
 _TRAINING: dict[str, Any] = {"label": "training", "color": BLUE, "marker": "o"}
@@ -200,6 +201,7 @@ def _draw_observed_against_predicted(axes: Axes, fit: TableFit, samples: list[_S
     line = _across([sample.predictions for sample in samples])
     axes.plot(line, line, color="black", label="a perfect fit")
     axes.set(title="Fit", xlabel=f"predicted {_target_label(fit)}", ylabel=_target_label(fit))
+    axes.ticklabel_format(scilimits=_PLAIN_POWERS)
     # Outcomes lie along the top and the bottom, so the legend stays between them.
     axes.legend(bbox_to_anchor=(0, 0.07, 1, 0.86) if are_outcomes else None, fontsize="small")
 
@@ -271,6 +273,7 @@ def _draw_residuals(axes: Axes, fit: TableFit, samples: list[_Sample]) -> None:
     name = "Pearson residual" if is_pearson else "observed − predicted"
     ylabel = name if is_pearson or training.weights is None else f"({name}) × √weight"
     axes.set(title="Residuals", xlabel=f"predicted {_target_label(fit)}", ylabel=ylabel)
+    axes.ticklabel_format(scilimits=_PLAIN_POWERS)
     if len(samples) > 1 or len(bands) > 1:
         axes.legend(fontsize="small")
 
