@@ -91,7 +91,9 @@ class Problem:
         )
         self.shared_logits = float(np.multiply(counts, weights, out=counts).sum())
         del counts
-        self.shared = Shared.of(closed.shared_rows(size, skips), weights)
+        rows = closed.shared_rows(size, skips)
+        del skips
+        self.shared = Shared.of(rows, weights)
         self.roles = [roles_of(length, blocks) for length in range(1, context_of(blocks) + 1)]
 
     def train_piece(
