@@ -53,6 +53,7 @@ def test_categories_booleans_and_weights_match_statsmodels():
         ("store_id", [7, 12, 40] * 20, "identifier"),
         ("rownames", range(60), "identifier"),
         ("name", [f"car {n % 50}" for n in range(60)], "50 different values in 60 rows"),
+        ("length", [f"{10 + n} mm" for n in range(60)], "60 rows, such as '10 mm'"),
         ("day", pd.date_range("2020-01-01", periods=60), "only if named"),
         ("rare", [1, None, None, None, None] * 12, "a value in 12 of 60 rows"),
         ("unit", ["kg"] * 60, "same text"),

@@ -49,6 +49,7 @@ _MAY_BE_FORMULA = re.compile(r"[-+*/^(−×·÷⁰¹²³⁴-⁹]").search
 _SHORTEST_COUNT = 10
 _MOST_ADVISED_WORDS = 3
 _HOLDS_DATES = "it holds dates or durations, which are an input only if named"
+_LIKE_TEXT = "like an identifier, free text or numbers with a unit"
 _IS_GENOTYPE = re.compile(r"(?:(.)\1)+").fullmatch  # such as AaBbCc, once its case is folded
 _MAY_BE_DATE = re.compile(r"\d{6}|\d{10}|\d{12}|\d{14}").fullmatch  # such as 202401 or 202401311830
 _IS_BOUND, _HAS_DIGIT = re.compile(r"[<>≤≥]=? ?-?[\d.,]+|[\d.,]+ ?[-+]").fullmatch, re.compile(r"\d").search
@@ -273,7 +274,7 @@ def _why_not_default(column: CellCounts) -> str | None:
     if column.kind == "date":
         return _HOLDS_DATES
     if column.kind == "text" and _count_levels(column) > MAX_LEVELS:
-        return f"it is text with over {MAX_LEVELS:,} different values, like an identifier or free text"
+        return f"it is text with over {MAX_LEVELS:,} different values, {_LIKE_TEXT}"
     if column.kind == "number" and (words := sorted(column.words)):
         return (
             f"it has words among its numbers, such as {quoted(words[0])}; if they stand for missing values, "
@@ -287,7 +288,7 @@ def _why_not_default(column: CellCounts) -> str | None:
     if _count_levels(column) == 1:
         return "it is the same text in every row"
     why = _why_no_category(column)
-    return why and f"{why}, like an identifier or free text"
+    return why and f"{why}, such as {quoted(min(column.levels))}, {_LIKE_TEXT}"
 
 
 def level_key(level: str) -> str:
