@@ -1,6 +1,7 @@
 """`step_in_backward` beside an ordinary step. DDP and FSDP2 are in tests/two_ranks.py."""
 
 import copy
+import gc
 import sys
 import warnings
 from functools import partial
@@ -215,6 +216,12 @@ def test_torch_compile(compiled):
         assert any("torch.compile" in str(each.message) for each in caught) == (compiled == "model")
 
 
+def undo_interrupts():
+    while torch.overrides._get_current_function_mode():
+        torch.overrides._pop_mode()
+    torch.set_grad_enabled(True)
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_after_ctrl_c_at_any_call_a_later_backward_pass_moves_no_weight():
     """Python raises KeyboardInterrupt as a function starts, or as a built-in one returns."""
@@ -238,12 +245,15 @@ def test_after_ctrl_c_at_any_call_a_later_backward_pass_moves_no_weight():
         with torch.enable_grad():
             x.sum().backward()
         assert x.equal(before), moment
-        while torch.overrides._get_current_function_mode():  # an idle one would stay for the later tests
-            torch.overrides._pop_mode()
-        torch.set_grad_enabled(True)
+        undo_interrupts()
         if next(events) <= moment:
             break
     assert len(errors) > 100
+    # Once they are collected, torch's interrupted generators put their modes back. That must not happen
+    # during a later test.
+    errors.clear()
+    gc.collect()
+    undo_interrupts()
 
 
 def test_an_offloaded_shard_is_refused_on_an_older_torch(monkeypatch):
